@@ -1,0 +1,1 @@
+//! The Node agent: features compute a desired state, and one loop writes it.

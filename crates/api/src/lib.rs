@@ -1,0 +1,1 @@
+//! What users and peers see: config files and the CNI protocol.

@@ -1,0 +1,1 @@
+//! The datapath interface, and the behavioural suite that every backend passes.

@@ -1,0 +1,1 @@
+//! The Node's own network stack: links, routes and nftables.

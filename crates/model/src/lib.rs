@@ -1,0 +1,21 @@
+//! Validated plain types, a Node's desired state, and the record of which rows the kernel lacks.
+//!
+//! Nothing here does I/O or knows Kubernetes or Linux.
+
+mod address;
+mod link;
+mod node;
+mod pod;
+mod reconciler;
+mod service;
+mod state;
+
+pub mod wiring;
+
+pub use address::{DualStack, Family, InvalidPodCidr, PodCidr};
+pub use link::{InterfaceName, InvalidInterfaceName, InvalidMtu, MacAddr, Mtu};
+pub use node::{Masquerade, NodeNetwork, Peer, Transport, TransportSelector, Tunnel, TunnelKind};
+pub use pod::{Pod, PodLink, Sandbox};
+pub use reconciler::{Outcome, Progress, Reconciler, Writers};
+pub use service::{Affinity, Endpoints, Frontend, InvalidAffinity, Protocol, Service, WhenEmpty};
+pub use state::{DesiredState, Failure, Kind, RowKey, Update, WriteError, Writer};

@@ -1,0 +1,284 @@
+//! The difference between what is wanted and what is installed, and the pass that closes it.
+//!
+//! An update only marks a row dirty. A restart and the repair of drift are the same act: a resync,
+//! which asks the writers what differs and marks that.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use crate::{DesiredState, Failure, Kind, RowKey, Update, WriteError, Writer};
+
+/// Rows of one kind in one pass, so that a Pod never waits for thousands of Services.
+const BATCH: usize = 256;
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const SLOWEST_RETRY: Duration = Duration::from_secs(10);
+
+/// A row is written to the host first, whose links the datapath attaches to, and removed in reverse.
+pub struct Writers<'a> {
+    pub host: &'a mut dyn Writer,
+    pub datapath: &'a mut dyn Writer,
+}
+
+/// What one pass did.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Written(RowKey),
+    Failed {
+        failure: Failure,
+        attempts: u32,
+    },
+    ResyncFailed {
+        kind: Kind,
+        error: WriteError,
+        attempts: u32,
+    },
+}
+
+/// How far one kind of row has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// Its sources have said that the wanted rows are complete.
+    pub in_sync: bool,
+    /// It has been compared with the kernel, and every row tried, at least once.
+    pub caught_up: bool,
+    pub wanted: usize,
+    /// Rows that wait for a write, the failed ones included.
+    pub dirty: usize,
+    pub failed: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Retry {
+    attempts: u32,
+    due: Instant,
+}
+
+impl Retry {
+    fn after(last: Option<Self>, now: Instant) -> Self {
+        let attempts = last.map_or(0, |retry| retry.attempts);
+        let delay = FIRST_RETRY
+            .saturating_mul(1 << attempts.min(16))
+            .min(SLOWEST_RETRY);
+        Self {
+            attempts: attempts.saturating_add(1),
+            due: now + delay,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+enum Resync {
+    #[default]
+    Wanted,
+    Failed(Retry),
+    Done,
+}
+
+#[derive(Debug, Default)]
+struct Backlog {
+    in_sync: bool,
+    caught_up: bool,
+    resync: Resync,
+    /// Rows to write in the next pass.
+    queued: BTreeSet<RowKey>,
+    /// Rows whose last write failed.
+    failed: BTreeMap<RowKey, Retry>,
+}
+
+#[derive(Debug, Default)]
+pub struct Reconciler {
+    state: DesiredState,
+    backlogs: [Backlog; Kind::ALL.len()],
+    /// The other kinds need the Node's links. They do not wait for later changes to that row.
+    node_written: bool,
+}
+
+impl Reconciler {
+    pub fn state(&self) -> &DesiredState {
+        &self.state
+    }
+
+    pub fn update(&mut self, update: Update) {
+        let row = update.key();
+        if self.state.update(update) {
+            self.rewrite(row);
+        }
+    }
+
+    /// Has a row written in the next pass, even if it is unchanged or waiting for a retry.
+    pub fn rewrite(&mut self, row: RowKey) {
+        self.backlog_mut(row.kind()).queued.insert(row);
+    }
+
+    /// Declares the wanted rows of a kind complete. Until then none is written or removed.
+    pub fn mark_in_sync(&mut self, kind: Kind) {
+        self.backlog_mut(kind).in_sync = true;
+    }
+
+    /// Has a kind compared with the kernel in the next pass.
+    pub fn resync(&mut self, kind: Kind) {
+        let resync = &mut self.backlog_mut(kind).resync;
+        if matches!(resync, Resync::Done) {
+            *resync = Resync::Wanted;
+        }
+    }
+
+    pub fn progress(&self, kind: Kind) -> Progress {
+        let backlog = self.backlog(kind);
+        let waiting = backlog
+            .failed
+            .keys()
+            .filter(|row| !backlog.queued.contains(row));
+        Progress {
+            in_sync: backlog.in_sync,
+            caught_up: backlog.caught_up,
+            wanted: self.state.count(kind),
+            dirty: backlog.queued.len() + waiting.count(),
+            failed: backlog.failed.len(),
+        }
+    }
+
+    /// When [`Self::pass`] next has work, if nothing else is updated.
+    pub fn next_due(&self, now: Instant) -> Option<Instant> {
+        let due = |backlog: &Backlog| {
+            let resync = match backlog.resync {
+                Resync::Wanted => Some(now),
+                Resync::Failed(retry) => Some(retry.due),
+                Resync::Done => None,
+            };
+            let queued = (!backlog.queued.is_empty()).then_some(now);
+            let retries = backlog.failed.values().map(|retry| retry.due);
+            retries.chain(resync).chain(queued).min()
+        };
+        let open = Kind::ALL.into_iter().filter(|kind| self.may_write(*kind));
+        open.filter_map(|kind| due(self.backlog(kind))).min()
+    }
+
+    /// Writes a batch of each kind that is due, in dependency order.
+    pub fn pass(&mut self, writers: &mut Writers<'_>, now: Instant) -> Vec<Outcome> {
+        let mut outcomes = Vec::new();
+        for kind in Kind::ALL {
+            if !self.may_write(kind) {
+                continue;
+            }
+            outcomes.extend(self.compare(kind, writers, now));
+            self.write(kind, writers, now, &mut outcomes);
+            let backlog = self.backlog_mut(kind);
+            backlog.caught_up |=
+                matches!(backlog.resync, Resync::Done) && backlog.queued.is_empty();
+        }
+        outcomes
+    }
+
+    fn may_write(&self, kind: Kind) -> bool {
+        self.backlog(kind).in_sync
+            && match kind {
+                Kind::Node => self.state.node.is_some(),
+                _ => self.node_written,
+            }
+    }
+
+    fn compare(&mut self, kind: Kind, writers: &mut Writers<'_>, now: Instant) -> Option<Outcome> {
+        let last = match self.backlog(kind).resync {
+            Resync::Wanted => None,
+            Resync::Failed(retry) if retry.due <= now => Some(retry),
+            Resync::Failed(_) | Resync::Done => return None,
+        };
+        let results = [
+            writers.datapath.resync(&self.state, kind),
+            writers.host.resync(&self.state, kind),
+        ];
+        let backlog = self.backlog_mut(kind);
+        backlog.resync = Resync::Done;
+        let mut outcome = None;
+        for result in results {
+            match result {
+                // A failed row keeps its backoff: its own half-made write may be the drift.
+                Ok(rows) => backlog.queued.extend(
+                    rows.into_iter()
+                        .filter(|row| !backlog.failed.contains_key(row)),
+                ),
+                Err(error) => {
+                    let retry = Retry::after(last, now);
+                    backlog.resync = Resync::Failed(retry);
+                    outcome = Some(Outcome::ResyncFailed {
+                        kind,
+                        error,
+                        attempts: retry.attempts,
+                    });
+                }
+            }
+        }
+        outcome
+    }
+
+    fn write(
+        &mut self,
+        kind: Kind,
+        writers: &mut Writers<'_>,
+        now: Instant,
+        outcomes: &mut Vec<Outcome>,
+    ) {
+        let backlog = self.backlog_mut(kind);
+        let mut batch: BTreeSet<RowKey> = std::iter::from_fn(|| backlog.queued.pop_first())
+            .take(BATCH)
+            .collect();
+        let due = backlog.failed.iter().filter(|(_, retry)| retry.due <= now);
+        batch.extend(due.map(|(row, _)| *row).take(BATCH));
+
+        // Removals go first: they free the addresses and the room that the other rows may need.
+        let (kept, removed) = batch.iter().partition(|row| self.state.contains(row));
+        let mut errors = BTreeMap::new();
+        self.apply([writers.datapath, writers.host], removed, &mut errors);
+        self.apply([writers.host, writers.datapath], kept, &mut errors);
+
+        for row in batch {
+            let failed = &mut self.backlog_mut(kind).failed;
+            let last = failed.remove(&row);
+            if let Some(error) = errors.remove(&row) {
+                let retry = Retry::after(last, now);
+                failed.insert(row, retry);
+                outcomes.push(Outcome::Failed {
+                    failure: Failure { row, error },
+                    attempts: retry.attempts,
+                });
+                continue;
+            }
+            outcomes.push(Outcome::Written(row));
+            if row == RowKey::Node {
+                self.node_written = true;
+                // A new gateway has lost its routes, and a new mode changes how peers are reached.
+                self.resync(Kind::Peer);
+            }
+        }
+    }
+
+    /// Gives `rows` to each writer in turn. A row that fails goes no further.
+    fn apply(
+        &self,
+        order: [&mut dyn Writer; 2],
+        mut rows: Vec<RowKey>,
+        errors: &mut BTreeMap<RowKey, WriteError>,
+    ) {
+        for writer in order {
+            if rows.is_empty() {
+                return;
+            }
+            let failures = writer.apply(&self.state, &rows);
+            errors.extend(
+                failures
+                    .into_iter()
+                    .map(|failure| (failure.row, failure.error)),
+            );
+            rows.retain(|row| !errors.contains_key(row));
+        }
+    }
+
+    fn backlog(&self, kind: Kind) -> &Backlog {
+        &self.backlogs[kind as usize]
+    }
+
+    fn backlog_mut(&mut self, kind: Kind) -> &mut Backlog {
+        &mut self.backlogs[kind as usize]
+    }
+}

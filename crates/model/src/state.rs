@@ -1,0 +1,173 @@
+//! A Node's desired state as rows, and the contract of those who write rows to the kernel.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::fmt;
+
+use crate::{Frontend, NodeNetwork, Peer, Pod, PodCidr, PodLink, Service};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DesiredState {
+    pub node: Option<NodeNetwork>,
+    pub peers: BTreeMap<PodCidr, Peer>,
+    pub pods: BTreeMap<PodLink, Pod>,
+    pub services: BTreeMap<Frontend, Service>,
+}
+
+/// The kinds of row, in the order in which they are written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    Node,
+    Peer,
+    Pod,
+    Service,
+}
+
+impl Kind {
+    pub const ALL: [Self; 4] = [Self::Node, Self::Peer, Self::Pod, Self::Service];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Node => "node",
+            Self::Peer => "peer",
+            Self::Pod => "pod",
+            Self::Service => "service",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum RowKey {
+    Node,
+    Peer(PodCidr),
+    Pod(PodLink),
+    Service(Frontend),
+}
+
+impl RowKey {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Node => Kind::Node,
+            Self::Peer(_) => Kind::Peer,
+            Self::Pod(_) => Kind::Pod,
+            Self::Service(_) => Kind::Service,
+        }
+    }
+}
+
+impl fmt::Display for RowKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.kind().name())?;
+        match self {
+            Self::Node => Ok(()),
+            Self::Peer(cidr) => write!(f, " {cidr}"),
+            Self::Pod(link) => write!(f, " {link}"),
+            Self::Service(frontend) => write!(f, " {frontend}"),
+        }
+    }
+}
+
+/// A row's new value; `None` removes it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Update {
+    Node(Box<NodeNetwork>),
+    Peer(PodCidr, Option<Peer>),
+    Pod(PodLink, Option<Pod>),
+    Service(Frontend, Option<Service>),
+}
+
+impl Update {
+    pub fn key(&self) -> RowKey {
+        match self {
+            Self::Node(_) => RowKey::Node,
+            Self::Peer(cidr, _) => RowKey::Peer(*cidr),
+            Self::Pod(link, _) => RowKey::Pod(*link),
+            Self::Service(frontend, _) => RowKey::Service(*frontend),
+        }
+    }
+}
+
+impl DesiredState {
+    /// Returns whether the update changed anything.
+    pub fn update(&mut self, update: Update) -> bool {
+        match update {
+            Update::Node(node) => self.node.replace((*node).clone()).as_ref() != Some(&*node),
+            Update::Peer(cidr, peer) => set(&mut self.peers, cidr, peer),
+            Update::Pod(link, pod) => set(&mut self.pods, link, pod),
+            Update::Service(frontend, service) => set(&mut self.services, frontend, service),
+        }
+    }
+
+    pub fn contains(&self, key: &RowKey) -> bool {
+        match key {
+            RowKey::Node => self.node.is_some(),
+            RowKey::Peer(cidr) => self.peers.contains_key(cidr),
+            RowKey::Pod(link) => self.pods.contains_key(link),
+            RowKey::Service(frontend) => self.services.contains_key(frontend),
+        }
+    }
+
+    pub fn count(&self, kind: Kind) -> usize {
+        match kind {
+            Kind::Node => self.node.iter().len(),
+            Kind::Peer => self.peers.len(),
+            Kind::Pod => self.pods.len(),
+            Kind::Service => self.services.len(),
+        }
+    }
+}
+
+fn set<K: Ord, V: PartialEq>(rows: &mut BTreeMap<K, V>, key: K, value: Option<V>) -> bool {
+    if rows.get(&key) == value.as_ref() {
+        return false;
+    }
+    match value {
+        Some(value) => rows.insert(key, value),
+        None => rows.remove(&key),
+    };
+    true
+}
+
+/// Something that makes its part of the kernel match the rows: the host, or a datapath.
+///
+/// A writer adopts what an earlier process left, and touches only the rows or the kind that it is
+/// asked about. Other kinds in `state` may be incomplete, because their sources are not in sync yet.
+pub trait Writer {
+    /// Makes each of `rows` what `state` says, removing those that `state` lacks.
+    ///
+    /// The rows are of one kind. Writing a row that is already right disturbs no packet. One row's
+    /// failure does not stop the others.
+    fn apply(&mut self, state: &DesiredState, rows: &[RowKey]) -> Vec<Failure>;
+
+    /// Reads the kernel afresh, and returns the rows of `kind` that need [`Self::apply`]: those that
+    /// are missing, different or no longer wanted. Leftovers that no key names are removed here.
+    fn resync(&mut self, state: &DesiredState, kind: Kind) -> Result<Vec<RowKey>, WriteError>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    pub row: RowKey,
+    pub error: WriteError,
+}
+
+/// Why a write failed, as the text of an error and all its causes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WriteError(String);
+
+impl<E: Error> From<E> for WriteError {
+    fn from(error: E) -> Self {
+        let mut text = error.to_string();
+        let mut cause = error.source();
+        while let Some(error) = cause {
+            text = format!("{text}: {error}");
+            cause = error.source();
+        }
+        Self(text)
+    }
+}
+
+impl fmt::Display for WriteError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
