@@ -86,11 +86,9 @@ impl fmt::Display for TunnelKind {
 }
 
 /// Source translation of what Pods send out of the cluster.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Masquerade {
     pub fully_random_ports: bool,
-    /// Destinations that see Pod addresses, beside the peers' Pod CIDRs. They may overlap.
-    pub except: Vec<IpNet>,
 }
 
 /// The way to one Pod CIDR of another Node. Its row's key is that CIDR.
