@@ -1,0 +1,47 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: seine-agent
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "seine.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: seine-agent
+  labels:
+    {{- include "seine.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  {{- if or .Values.transportInterface .Values.transportInterfaceCIDRs }}
+  # To publish the Node's transport addresses in an annotation.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  {{- end }}
+  {{- if include "seine.proxyEnabled" . }}
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: seine-agent
+  labels:
+    {{- include "seine.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: seine-agent
+subjects:
+  - kind: ServiceAccount
+    name: seine-agent
+    namespace: {{ .Release.Namespace | quote }}

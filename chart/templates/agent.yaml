@@ -1,0 +1,123 @@
+{{- $agent := .Values.agent }}
+{{- $container := $agent.antreaAgent }}
+{{- $selector := include "seine.agentSelector" . | fromYaml }}
+{{- $labels := include "seine.labels" . | fromYaml }}
+{{- $annotations := dict "checksum/config" (include "seine.agentConfig" . | sha256sum) }}
+{{- $verbosity := int .Values.logVerbosity -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: seine-agent
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- merge dict $selector $labels | toYaml | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- toYaml $selector | nindent 6 }}
+  {{- with $agent.updateStrategy }}
+  updateStrategy:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+  template:
+    metadata:
+      labels:
+        {{- merge dict $selector ($agent.podLabels | default dict) $labels | toYaml | nindent 8 }}
+      annotations:
+        {{- merge $annotations ($agent.podAnnotations | default dict) | toYaml | nindent 8 }}
+    spec:
+      serviceAccountName: seine-agent
+      hostNetwork: true
+      enableServiceLinks: false
+      {{- range $field := list "priorityClassName" "dnsPolicy" "nodeSelector" "affinity" "tolerations" }}
+      {{- with get $agent $field }}
+      {{- dict $field . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      containers:
+        - name: seine-agent
+          {{- with .Values.agentImage }}
+          image: {{ printf "%s:%s" .repository (.tag | default $.Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ .pullPolicy | quote }}
+          {{- end }}
+          command: [/usr/local/bin/seine]
+          args:
+            - agent
+            - --config=/etc/seine/antrea-agent.conf
+            {{- if $verbosity }}
+            - --log-level={{ ternary "debug" "trace" (le $verbosity 4) }}
+            {{- end }}
+            {{- with $container.extraArgs }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            {{- range $name, $value := $container.extraEnv }}
+            - name: {{ toJson $name }}
+              value: {{ kindIs "string" $value | ternary $value (toJson $value) | toJson }}
+            {{- end }}
+          ports:
+            - name: api
+              containerPort: {{ int $agent.apiPort }}
+          # Loopback answers whichever IP families the Node has. /livez does not depend on the API
+          # server, so an outage there restarts no agent.
+          startupProbe:
+            httpGet: {host: 127.0.0.1, port: api, path: /livez}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: api, path: /livez}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: api, path: /readyz}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 3
+          {{- with $container.resources }}
+          resources:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          securityContext:
+            # Bidirectional mounts and the Node's sysctls are open to privileged containers only.
+            privileged: true
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: config, mountPath: /etc/seine, readOnly: true}
+            - {name: state, mountPath: /var/lib/seine}
+            - {name: run, mountPath: /run/seine}
+            # A bpffs that the agent mounts must reach the Node, or the pins would go with the Pod.
+            - {name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: Bidirectional}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
+            - {name: cni-bin, mountPath: /host/opt/cni/bin}
+            - {name: cni-conf, mountPath: /host/etc/cni/net.d}
+            {{- with $container.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - name: config
+          configMap: {name: seine-config}
+        - name: state
+          hostPath: {path: /var/lib/seine, type: DirectoryOrCreate}
+        - name: run
+          hostPath: {path: /run/seine, type: DirectoryOrCreate}
+        - name: bpffs
+          hostPath: {path: /sys/fs/bpf, type: DirectoryOrCreate}
+        - name: xtables-lock
+          hostPath: {path: /run/xtables.lock, type: FileOrCreate}
+        - name: cni-bin
+          hostPath: {path: {{ toJson .Values.cni.hostBinPath }}, type: DirectoryOrCreate}
+        - name: cni-conf
+          hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}
+        {{- with $agent.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
