@@ -1,0 +1,115 @@
+//! The agent's settings, once validated.
+
+use std::fs::File;
+use std::io::Read;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use seine_model::{InterfaceName, Masquerade, Mtu, TransportSelector, Tunnel};
+
+use super::draft::Draft;
+use super::{ConfigError, document, encoding, reader};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AgentConfig {
+    pub datapath: DatapathConfig,
+    pub gateway: InterfaceName,
+    /// `None` in `noEncap` mode.
+    pub tunnel: Option<Tunnel>,
+    /// `None` with `noSNAT`.
+    pub masquerade: Option<Masquerade>,
+    /// `None` where the MTU follows the transport interface's.
+    pub default_mtu: Option<Mtu>,
+    pub tx_checksum_offload: bool,
+    /// `None` where the Node's addresses select the transport interface.
+    pub transport: Option<TransportSelector>,
+    /// `kubeAPIServerOverride`, as a URL with no slash at its end.
+    pub api_server: Option<String>,
+    pub kubeconfig: Option<PathBuf>,
+    pub api_port: u16,
+    pub metrics: bool,
+    /// `None` where Services are left to kube-proxy.
+    pub proxy: Option<ProxyConfig>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DatapathConfig {
+    Ebpf(EbpfConfig),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EbpfConfig {
+    pub max_connections: u32,
+    pub max_services: u32,
+    pub max_endpoints: u32,
+    pub tcp_idle_timeout: Duration,
+    pub udp_idle_timeout: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProxyConfig {
+    pub skip_services: Vec<SkipService>,
+    /// A valid label value, never empty.
+    pub service_proxy_name: Option<String>,
+    /// The `PreferSameTrafficDistribution` gate.
+    pub prefer_same_node: bool,
+}
+
+/// An entry of `antreaProxy.skipServices`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SkipService {
+    ClusterIp(IpAddr),
+    Name { namespace: String, name: String },
+}
+
+impl AgentConfig {
+    /// Reads a config file. The error lists everything that is wrong with it.
+    pub fn load(path: &Path) -> Result<Self, ConfigError> {
+        // One byte past the limit shows that the file is too large, without reading all of it.
+        let limit = encoding::MAX_BYTES as u64 + 1;
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(limit).read_to_end(&mut bytes))
+            .map_err(ConfigError::unreadable)
+            .and_then(|_| Self::parse(&bytes))
+            .map_err(|error| error.in_file(path))
+    }
+
+    /// Like [`Self::load`], from a file's content.
+    pub fn parse(bytes: &[u8]) -> Result<Self, ConfigError> {
+        let text = encoding::decode(bytes)?;
+        match document::parse(&text)? {
+            Some(root) => reader::read(&root).map(Draft::finish),
+            None => Ok(Self::default()),
+        }
+    }
+}
+
+impl Default for AgentConfig {
+    fn default() -> Self {
+        Draft::default().finish()
+    }
+}
+
+impl Default for EbpfConfig {
+    fn default() -> Self {
+        Self {
+            max_connections: 131_072,
+            max_services: 65_536,
+            max_endpoints: 262_144,
+            tcp_idle_timeout: Duration::from_hours(24),
+            udp_idle_timeout: Duration::from_mins(2),
+        }
+    }
+}
+
+impl Default for ProxyConfig {
+    fn default() -> Self {
+        Self {
+            skip_services: Vec::new(),
+            service_proxy_name: None,
+            prefer_same_node: true,
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! The settings while a file is being read: one field for each key, before keys are combined.
+
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+use seine_model::{InterfaceName, Masquerade, Mtu, TransportSelector, Tunnel, TunnelKind, wiring};
+
+use super::{AgentConfig, DatapathConfig, EbpfConfig, ProxyConfig};
+
+pub const DEFAULT_API_PORT: u16 = 10350;
+
+pub struct Draft {
+    /// The gates that the file itself sets to false.
+    pub closed_gates: Vec<&'static str>,
+    pub ebpf: EbpfConfig,
+    pub gateway: InterfaceName,
+    pub encapsulate: bool,
+    pub tunnel_kind: TunnelKind,
+    pub tunnel_port: Option<u16>,
+    pub tunnel_checksum: bool,
+    pub snat: bool,
+    pub masquerade: Masquerade,
+    pub default_mtu: Option<Mtu>,
+    pub tx_checksum_offload: bool,
+    pub transport_interface: Option<InterfaceName>,
+    pub transport_cidrs: Vec<IpNet>,
+    pub api_server: Option<String>,
+    pub kubeconfig: Option<PathBuf>,
+    pub api_port: u16,
+    pub metrics: bool,
+    pub proxy_enabled: bool,
+    pub proxy: ProxyConfig,
+}
+
+impl Default for Draft {
+    fn default() -> Self {
+        Self {
+            closed_gates: Vec::new(),
+            ebpf: EbpfConfig::default(),
+            gateway: wiring::DEFAULT_GATEWAY
+                .parse()
+                .expect("the default gateway's name is valid"),
+            encapsulate: true,
+            tunnel_kind: TunnelKind::Vxlan,
+            tunnel_port: None,
+            tunnel_checksum: false,
+            snat: true,
+            masquerade: Masquerade::default(),
+            default_mtu: None,
+            tx_checksum_offload: true,
+            transport_interface: None,
+            transport_cidrs: Vec::new(),
+            api_server: None,
+            kubeconfig: None,
+            api_port: DEFAULT_API_PORT,
+            metrics: true,
+            proxy_enabled: true,
+            proxy: ProxyConfig::default(),
+        }
+    }
+}
+
+impl Draft {
+    pub fn closes(&self, gate: &str) -> bool {
+        self.closed_gates.contains(&gate)
+    }
+
+    pub fn finish(self) -> AgentConfig {
+        let cidrs = Some(self.transport_cidrs).filter(|cidrs| !cidrs.is_empty());
+        AgentConfig {
+            datapath: DatapathConfig::Ebpf(self.ebpf),
+            gateway: self.gateway,
+            tunnel: self.encapsulate.then_some(Tunnel {
+                kind: self.tunnel_kind,
+                port: self.tunnel_port.unwrap_or(self.tunnel_kind.default_port()),
+                checksum: self.tunnel_checksum,
+            }),
+            masquerade: self.snat.then_some(self.masquerade),
+            default_mtu: self.default_mtu,
+            tx_checksum_offload: self.tx_checksum_offload,
+            transport: self
+                .transport_interface
+                .map(TransportSelector::Interface)
+                .or(cidrs.map(TransportSelector::Cidrs)),
+            api_server: self.api_server,
+            kubeconfig: self.kubeconfig,
+            api_port: self.api_port,
+            metrics: self.metrics,
+            proxy: self.proxy_enabled.then_some(self.proxy),
+        }
+    }
+}

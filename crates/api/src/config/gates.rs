@@ -1,0 +1,88 @@
+//! Every feature gate, and how each is treated.
+//!
+//! Antrea gives the agent and the controller one set of gates, so the controller's are here too.
+
+use super::draft::Draft;
+use super::error::lacks;
+use super::scalar::Parsed;
+
+pub const SECTION: &str = "featureGates";
+
+pub enum Gate {
+    /// Seine has the feature, and the switch.
+    Read(fn(&mut Draft, bool)),
+    /// Asks for nothing either way: true is Antrea's default, false turns off what Seine lacks.
+    Idle,
+    /// Off in Antrea by default. True asks for a feature that Seine lacks.
+    Missing,
+    /// Always on, in Antrea too.
+    Locked,
+    /// Seine's proxy has the feature and no switch for it.
+    PartOfProxy,
+}
+
+use Gate::{Idle, Locked, Missing, PartOfProxy, Read};
+
+/// Applied before any key, so that a key may depend on a gate.
+pub const GATES: &[(&str, Gate)] = &[
+    ("AntreaProxy", Read(|draft, on| draft.proxy_enabled = on)),
+    (
+        "PreferSameTrafficDistribution",
+        Read(|draft, on| draft.proxy.prefer_same_node = on),
+    ),
+    ("CleanupStaleUDPSvcConntrack", PartOfProxy),
+    ("EndpointSlice", Locked),
+    ("ServiceTrafficDistribution", Locked),
+    ("TopologyAwareHints", Locked),
+    ("AllBeta", Idle),
+    ("AntreaNodeConfig", Idle),
+    ("AntreaPolicy", Idle),
+    ("Egress", Idle),
+    ("EgressSeparateSubnet", Idle),
+    ("Multicast", Idle),
+    ("NetworkPolicyStats", Idle),
+    ("NodeIPAM", Idle),
+    ("NodePortLocal", Idle),
+    ("ServiceExternalIP", Idle),
+    ("Traceflow", Idle),
+    // Off in Antrea by default, but it only permits nftables, which Seine always uses.
+    ("NFTablesHostNetworkMode", Idle),
+    ("AdminNetworkPolicy", Missing),
+    ("AllAlpha", Missing),
+    ("AntreaIPAM", Missing),
+    ("BGPPolicy", Missing),
+    ("ClusterNetworkPolicy", Missing),
+    ("EgressTrafficShaping", Missing),
+    ("ExternalNode", Missing),
+    ("FlowExporter", Missing),
+    ("IPsecCertAuth", Missing),
+    ("L7NetworkPolicy", Missing),
+    ("LoadBalancerModeDSR", Missing),
+    ("Multicluster", Missing),
+    ("NodeLatencyMonitor", Missing),
+    ("NodeNetworkPolicy", Missing),
+    ("PacketCapture", Missing),
+    ("SecondaryNetwork", Missing),
+    ("SupportBundleCollection", Missing),
+    ("TrafficControl", Missing),
+];
+
+impl Gate {
+    pub fn apply(&self, draft: &mut Draft, on: bool) {
+        if let Read(read) = self {
+            read(draft, on);
+        }
+    }
+
+    /// Whether Seine can do as the gate says, given the whole file's settings.
+    pub fn check(&self, draft: &Draft, on: bool) -> Parsed<()> {
+        match (self, on) {
+            (Missing, true) => Err(lacks("what this gate turns on")),
+            (Locked, false) => Err("this gate is locked to true, as in Antrea".to_owned()),
+            (PartOfProxy, false) if draft.proxy_enabled => {
+                Err("Seine's proxy always does this; it cannot be turned off".to_owned())
+            }
+            _ => Ok(()),
+        }
+    }
+}
