@@ -152,6 +152,10 @@ fn syntax_error(text: &str, error: &ScanError) -> ConfigError {
     let indent = &content[..content.len() - content.trim_start().len()];
     let cause = if indent.contains('\t') {
         "YAML is indented with spaces, not tabs".to_owned()
+    } else if content.starts_with("```") {
+        "a Markdown fence is not YAML; remove the line".to_owned()
+    } else if content.contains(": [") && content.contains("]:") {
+        "an address that starts with a bracket needs quotes around it".to_owned()
     } else {
         // The parser's words may hold a character of the file.
         format!(

@@ -34,16 +34,25 @@ pub fn decode(bytes: &[u8]) -> Result<String, ConfigError> {
                 format!("has the control character {control:?}; the file is damaged, or not text"),
             ));
         }
-        // Pasted from a web page, it looks like an indent but would move the key out of its section.
-        let code = content.trim_start_matches([' ', '\t']);
-        if let Some(space) = code.chars().next().filter(|c| c.is_whitespace()) {
+        if let Some(space) = false_space(content) {
             return Err(ConfigError::at_line(
                 line,
-                format!("is indented with {space:?}; YAML needs plain spaces"),
+                format!("has {space:?} where YAML needs a plain space"),
             ));
         }
     }
     Ok(text)
+}
+
+/// A character that looks like a space, as web pages give when copied, where a space is syntax.
+/// As an indent it would move a key out of its section.
+fn false_space(line: &str) -> Option<char> {
+    let (at, space) = line
+        .char_indices()
+        .find(|(_, c)| c.is_whitespace() && !c.is_ascii())?;
+    let before = line[..at].trim();
+    let is_syntax = before.is_empty() || before.ends_with([':', '-']);
+    (is_syntax && !before.contains('#')).then_some(space)
 }
 
 fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, ConfigError> {

@@ -2,7 +2,7 @@
 //!
 //! A new feature changes its keys' rows from `Missing…` or `Idle` to `Read`.
 
-use seine_model::{TunnelKind, wiring};
+use seine_model::{PodLink, TunnelKind, wiring};
 
 use super::draft::{DEFAULT_API_PORT, Draft};
 use super::error::{lacks, quoted};
@@ -228,8 +228,9 @@ fn tunnel_type(draft: &mut Draft, text: &str) -> Parsed<()> {
 }
 
 fn gateway(draft: &mut Draft, text: &str) -> Parsed<()> {
-    // The last two name the kernel's sysctl folders for every link, so no link can have them.
-    if [wiring::GATEWAY_PORT, wiring::TUNNEL, "lo", "all", "default"].contains(&text) {
+    // "all" and "default" name sysctl folders, so the kernel gives them to no link.
+    let taken = [wiring::GATEWAY_PORT, wiring::TUNNEL, "lo", "all", "default"];
+    if taken.contains(&text) || PodLink::from_name(text).is_some() {
         return Err(format!("the name {} is taken", quoted(text)));
     }
     set(&mut draft.gateway, scalar::interface(text)?)
