@@ -1,0 +1,267 @@
+//! What each key and gate does.
+
+use seine_api::config::AgentConfig;
+use seine_model::{Masquerade, TransportSelector, Tunnel, TunnelKind};
+
+use crate::{DEFAULTS, TUNED, assert_refused, load, refusal, tuned};
+
+/// A one-line file that sets a dotted key.
+fn setting(path: &str, value: &str) -> String {
+    path.rsplit('.')
+        .fold(value.to_owned(), |inner, key| format!("{{{key}: {inner}}}"))
+}
+
+#[test]
+fn the_default_is_vxlan_with_masquerade_and_the_proxy() {
+    let config = AgentConfig::default();
+    let vxlan = Tunnel {
+        kind: TunnelKind::Vxlan,
+        port: 4789,
+        checksum: false,
+    };
+    assert_eq!(config.tunnel, Some(vxlan));
+    assert_eq!(config.masquerade, Some(Masquerade::default()));
+    assert!(config.proxy.unwrap().prefer_same_node);
+}
+
+#[test]
+fn every_key_at_its_default_changes_nothing() {
+    assert_eq!(load(DEFAULTS), AgentConfig::default());
+}
+
+#[test]
+fn every_working_key_reaches_its_field() {
+    assert_eq!(load(TUNED), tuned());
+}
+
+#[test]
+fn port_zero_is_the_default_port() {
+    let config = load("tunnelPort: 0\ntunnelType: geneve\napiPort: 0");
+    assert_eq!(config.tunnel.unwrap().port, 6081);
+    assert_eq!(config.api_port, 10350);
+}
+
+#[test]
+fn no_encap_in_any_case_has_no_tunnel() {
+    for mode in ["noEncap", "NoEncap", "noencap"] {
+        let config = load(format!("tunnelType: gre\ntrafficEncapMode: {mode}"));
+        assert_eq!(config.tunnel, None);
+    }
+}
+
+#[test]
+fn no_snat_works_in_both_modes() {
+    for mode in ["encap", "noEncap"] {
+        let config = load(format!("trafficEncapMode: {mode}\nnoSNAT: true"));
+        assert_eq!(config.masquerade, None);
+    }
+}
+
+#[test]
+fn a_named_transport_interface_wins_over_cidrs() {
+    let config = load("transportInterface: eth1\ntransportInterfaceCIDRs: [198.18.0.0/24]");
+    let eth1 = TransportSelector::Interface("eth1".parse().unwrap());
+    assert_eq!(config.transport, Some(eth1));
+}
+
+#[test]
+fn the_proxy_needs_both_its_key_and_its_gate() {
+    for (key, gate) in [(true, true), (true, false), (false, true), (false, false)] {
+        let file = format!("antreaProxy: {{enable: {key}}}\nfeatureGates: {{AntreaProxy: {gate}}}");
+        assert_eq!(load(file).proxy.is_some(), key && gate);
+    }
+}
+
+#[test]
+fn the_api_server_becomes_a_url() {
+    for (written, url) in [
+        ("api.example", "https://api.example"),
+        ("api.example:6443", "https://api.example:6443"),
+        ("198.18.0.10", "https://198.18.0.10"),
+        ("fd5e::10", "https://[fd5e::10]"),
+        ("[fd5e::10]", "https://[fd5e::10]"),
+        ("[fd5e::10]:6443", "https://[fd5e::10]:6443"),
+        ("HTTPS://api.example:6443/", "https://api.example:6443"),
+        ("http://127.0.0.1:8001/c/1", "http://127.0.0.1:8001/c/1"),
+    ] {
+        let config = load(format!("kubeAPIServerOverride: '{written}'"));
+        assert_eq!(config.api_server.as_deref(), Some(url));
+    }
+}
+
+#[test]
+fn a_password_in_the_api_server_is_not_repeated() {
+    let message = refusal("kubeAPIServerOverride: https://admin:hunter2@api.example");
+    assert!(message.contains("password") && !message.contains("hunter2"));
+}
+
+#[test]
+fn a_request_for_a_missing_feature_is_refused_by_name() {
+    for (path, value) in [
+        ("antreaProxy.proxyAll", "true"),
+        ("antreaProxy.defaultLoadBalancerMode", "DSR"),
+        ("clientConnection.qps", "50"),
+        ("cniSocket", "/run/other.sock"),
+        ("datapath", "ovs"),
+        ("enableBridgingMode", "true"),
+        ("featureGates.AllAlpha", "true"),
+        ("flowExporter.enable", "true"),
+        ("multicast.enable", "true"),
+        ("multicluster.enableGateway", "true"),
+        ("multicluster.enablePodToPodConnectivity", "true"),
+        ("multicluster.enableStretchedNetworkPolicy", "true"),
+        ("nodePortLocal.enable", "yes"),
+        ("nodeType", "externalNode"),
+        ("ovsDatapathType", "netdev"),
+        ("tlsMinVersion", "VersionTLS13"),
+        ("trafficEncapMode", "hybrid"),
+        ("trafficEncapMode", "networkPolicyOnly"),
+        ("trafficEncryptionMode", "ipsec"),
+        ("trafficEncryptionMode", "wireGuard"),
+        ("tunnelType", "gre"),
+        ("tunnelType", "stt"),
+    ] {
+        let start = format!("line 1: {path}: ");
+        assert_refused(setting(path, value), &start, "Seine does not implement");
+    }
+}
+
+#[test]
+fn a_gate_that_is_off_by_default_cannot_be_turned_on() {
+    let (_, gates) = DEFAULTS.split_once("featureGates:").unwrap();
+    let off = gates
+        .lines()
+        .filter_map(|line| line.strip_suffix(": false"));
+    let accepted: Vec<&str> = off
+        .map(str::trim)
+        .filter(|gate| {
+            let file = setting(&format!("featureGates.{gate}"), "true");
+            AgentConfig::parse(file.as_bytes()).is_ok()
+        })
+        .collect();
+    assert_eq!(accepted, ["AllBeta", "NFTablesHostNetworkMode"]);
+}
+
+#[test]
+fn a_gate_without_a_switch_cannot_be_turned_off() {
+    for (gate, cause) in [
+        ("EndpointSlice", "locked"),
+        ("ServiceTrafficDistribution", "locked"),
+        ("TopologyAwareHints", "locked"),
+        ("CleanupStaleUDPSvcConntrack", "cannot be turned off"),
+    ] {
+        let path = format!("featureGates.{gate}");
+        assert_refused(setting(&path, "false"), &format!("line 1: {path}: "), cause);
+    }
+}
+
+#[test]
+fn what_asks_for_nothing_loads() {
+    for file in [
+        "nodePortLocal: {portRange: 40000-41000}",
+        "nodePortLocal: {enable: true}\nfeatureGates: {NodePortLocal: false}",
+        "featureGates: {Egress: false, Traceflow: false, AntreaPolicy: false}",
+        "antreaProxy: {proxyLoadBalancerIPs: false, defaultLoadBalancerMode: NAT}",
+        "hostNetworkAcceleration: {enable: false}",
+        "hostNetworkMode: nftables\ntrafficEncryptionMode: None",
+        "wireGuard: {port: 5000}\nipsec: {authenticationMode: cert}",
+        "secondaryNetwork: {ovsBridges: [{bridgeName: br1, physicalInterfaces: [eth1]}]}",
+    ] {
+        assert_eq!(load(file), AgentConfig::default(), "{file}");
+    }
+    let proxy_off = "featureGates: {CleanupStaleUDPSvcConntrack: false}\n\
+                     antreaProxy: {proxyAll: true, enable: false}";
+    assert_eq!(load(proxy_off).proxy, None);
+}
+
+#[test]
+fn a_bad_value_is_refused_with_what_was_expected() {
+    for (path, value, cause) in [
+        ("antreaProxy", "false", "expected keys"),
+        ("antreaProxy.serviceProxyName", "'a,b!=c'", "label value"),
+        ("antreaProxy.skipServices", "kube-system/dns", "a list"),
+        ("antreaProxy.skipServices", "[kube-dns]", "NAMESPACE/NAME"),
+        ("antreaProxy.skipServices", "[10.96.0.0/16]", "ClusterIP"),
+        ("antreaProxy.skipServices", "[~]", "empty entry"),
+        ("apiPort", "65536", "from 0 to 65535"),
+        ("apiPort", "-1", "from 0 to 65535"),
+        ("apiPort", "[1]", "a single value"),
+        ("defaultMTU", "100", "576"),
+        ("defaultMTU", "01400", "octal"),
+        ("defaultMTU", "1.400", "whole number"),
+        ("ebpf.maxConnections", "127", "from 128 to 16777216"),
+        ("ebpf.maxConnections", "16777217", "from 128 to 16777216"),
+        ("ebpf.maxEndpoints", "15", "from 16"),
+        ("ebpf.maxServices", "0", "from 16"),
+        ("ebpf.tcpIdleTimeout", "300", "such as 90s"),
+        ("ebpf.tcpIdleTimeout", "2d", "such as 90s"),
+        ("ebpf.tcpIdleTimeout", "720h1s", "between 1s and 720h"),
+        ("ebpf.tcpIdleTimeout", "99999999999999999999h", "between"),
+        ("ebpf.udpIdleTimeout", "999ms", "between 1s and 720h"),
+        ("featureGates.AntreaProxy", "~", "true or false"),
+        ("hostGateway", "'gw; flush'", "interface name"),
+        ("hostGateway", "seine-tun0", "taken"),
+        ("hostGateway", "seine0123456789", "taken"),
+        ("kubeAPIServerOverride", "api.example:0", "HOST:PORT"),
+        ("kubeAPIServerOverride", "api.example:port", "HOST:PORT"),
+        ("kubeAPIServerOverride", "198.18.0.256", "HOST:PORT"),
+        ("kubeAPIServerOverride", "ftp://api.example", "HOST:PORT"),
+        ("kubeAPIServerOverride", "'https://'", "HOST:PORT"),
+        ("noSNAT", "maybe", "true or false"),
+        ("trafficEncapMode", "no-encap", "encap, noEncap"),
+        ("transportInterface", "seine-gw0", "a link that Seine makes"),
+        ("transportInterfaceCIDRs", "[198.18.0.1]", "CIDR"),
+        ("transportInterfaceCIDRs", "[198.018.0.0/24]", "CIDR"),
+        ("tunnelType", "vxlna", "vxlan, geneve"),
+        ("wireGuard.port", "high", "whole number"),
+    ] {
+        assert_refused(setting(path, value), &format!("line 1: {path}: "), cause);
+    }
+}
+
+#[test]
+fn an_unknown_name_gets_the_nearest_known_one() {
+    for (typed, nearest) in [
+        ("tunelType", "tunnelType"),
+        ("defaultMtu", "defaultMTU"),
+        ("antreaProxy.enabled", "antreaProxy.enable"),
+        ("antreaProxi", "antreaProxy"),
+        ("proxyAll", "antreaProxy.proxyAll"),
+        ("antreaProxy.noSNAT", "noSNAT"),
+        ("featureGates.Egres", "featureGates.Egress"),
+        ("featureGates.antreaProxy", "featureGates.AntreaProxy"),
+        ("AntreaPolicy", "featureGates.AntreaPolicy"),
+    ] {
+        let cause = format!("the nearest known name is {nearest}");
+        let start = format!("line 1: {typed}: unknown");
+        assert_refused(setting(typed, "true"), &start, &cause);
+    }
+    assert_refused(
+        "secondaryNetwork:\n  ovsBridges:\n    - bridgename: br1",
+        "line 3: secondaryNetwork.ovsBridges.bridgename: ",
+        "ovsBridges.bridgeName",
+    );
+    assert_refused("antreaProxy.enable: false", "line 1: ", "dotted name");
+}
+
+#[test]
+fn every_problem_is_reported_with_its_file_line_and_key() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("antrea-agent.conf");
+    let file = "antreaProxy:\n  proxyAll: true\n  skipServices:\n    - a/b\n    - c\n    - d\n\
+                nosnat: true\nfeatureGates:\n  BGPPolicy: true\n";
+    std::fs::write(&path, file).unwrap();
+    let message = AgentConfig::load(&path).unwrap_err().to_string();
+    let expected = [
+        "line 2: antreaProxy.proxyAll: ",
+        "line 5: antreaProxy.skipServices: \"c\"",
+        "line 6: antreaProxy.skipServices: \"d\"",
+        "line 7: nosnat: ",
+        "line 9: featureGates.BGPPolicy: ",
+    ];
+    assert_eq!(message.lines().count(), expected.len(), "{message}");
+    for (line, start) in message.lines().zip(expected) {
+        let start = format!("{}: {start}", path.display());
+        assert!(line.starts_with(&start), "{line}");
+    }
+}

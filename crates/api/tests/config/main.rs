@@ -1,0 +1,83 @@
+//! The agent's config, as users write it and as the chart renders it.
+
+#![cfg(test)]
+
+mod chart;
+mod files;
+mod keys;
+
+use std::time::Duration;
+
+use seine_api::config::{AgentConfig, DatapathConfig, EbpfConfig, ProxyConfig, SkipService};
+use seine_model::{Masquerade, Mtu, TransportSelector, Tunnel, TunnelKind};
+
+const DEFAULTS: &str = include_str!("defaults.conf");
+const TUNED: &str = include_str!("tuned.conf");
+
+/// What [`TUNED`] says.
+fn tuned() -> AgentConfig {
+    AgentConfig {
+        datapath: DatapathConfig::Ebpf(EbpfConfig {
+            max_connections: 1 << 24,
+            max_services: 1000,
+            max_endpoints: 2000,
+            tcp_idle_timeout: Duration::from_mins(90),
+            udp_idle_timeout: Duration::from_millis(1500),
+        }),
+        gateway: "antrea-gw0".parse().unwrap(),
+        tunnel: Some(Tunnel {
+            kind: TunnelKind::Geneve,
+            port: 7000,
+            checksum: true,
+        }),
+        masquerade: Some(Masquerade {
+            fully_random_ports: true,
+        }),
+        default_mtu: Some(Mtu::try_from(1400).unwrap()),
+        tx_checksum_offload: false,
+        transport: Some(TransportSelector::Cidrs(vec![
+            "198.18.0.0/24".parse().unwrap(),
+            "fd5e:1::/64".parse().unwrap(),
+        ])),
+        api_server: Some("https://198.18.0.10:6443".to_owned()),
+        kubeconfig: Some("/etc/seine/kubeconfig".into()),
+        api_port: 10360,
+        metrics: false,
+        proxy: Some(ProxyConfig {
+            skip_services: vec![
+                SkipService::ClusterIp("10.96.0.10".parse().unwrap()),
+                SkipService::Name {
+                    namespace: "kube-system".to_owned(),
+                    name: "kube-dns".to_owned(),
+                },
+            ],
+            service_proxy_name: Some("seine".to_owned()),
+            prefer_same_node: false,
+        }),
+    }
+}
+
+#[track_caller]
+fn load(file: impl AsRef<[u8]>) -> AgentConfig {
+    match AgentConfig::parse(file.as_ref()) {
+        Ok(config) => config,
+        Err(error) => panic!("{error}\nin:\n{}", String::from_utf8_lossy(file.as_ref())),
+    }
+}
+
+#[track_caller]
+fn refusal(file: impl AsRef<[u8]>) -> String {
+    match AgentConfig::parse(file.as_ref()) {
+        Ok(_) => panic!("loaded:\n{}", String::from_utf8_lossy(file.as_ref())),
+        Err(error) => error.to_string(),
+    }
+}
+
+#[track_caller]
+fn assert_refused(file: impl AsRef<[u8]>, start: &str, cause: &str) {
+    let message = refusal(file);
+    assert!(
+        message.starts_with(start) && message.contains(cause),
+        "expected {start:?} and {cause:?} in {message:?}"
+    );
+}

@@ -1,0 +1,12 @@
+# A kind cluster with no network plugin of its own: kind create cluster --config examples/kind.yaml
+kind: Cluster
+apiVersion: kind.x-k8s.io/v1alpha4
+networking:
+  disableDefaultCNI: true
+  podSubnet: 10.244.0.0/16
+  # "none" leaves kube-proxy out. Seine then needs kubeAPIServerOverride.
+  kubeProxyMode: iptables
+nodes:
+  - role: control-plane
+  - role: worker
+  - role: worker
