@@ -1,0 +1,397 @@
+//! ADD, DEL, CHECK, GC and STATUS, as steps on the ledger and on Pod rows.
+//!
+//! The order of the steps is what makes a crash harmless: an address is recorded before a row names
+//! it, and is freed only once that row has left the kernel.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use seine_api::cni::{Address, Attached, Attachment, Code, Error, Reply, Request};
+use seine_host::Observer;
+use seine_model::wiring::PORT_MAC;
+use seine_model::{
+    DualStack, Kind, NodeNetwork, Pod, PodCidr, PodLink, Sandbox, Update, WriteError,
+};
+use tokio::sync::watch;
+use tracing::{info, warn};
+
+use super::claims::{Claim, Claims};
+use super::ledger::{Ledger, Links, Owner, Refusal, link_of};
+use super::server::{Call, Caller};
+use super::store::Store;
+use crate::reconcile::{RowError, Rows};
+
+/// For a starting agent to install the Node's row.
+const NODE_TIMEOUT: Duration = Duration::from_secs(5);
+const NODE_POLL: Duration = Duration::from_millis(20);
+/// For an earlier operation on the same attachment.
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(20);
+const ROW_TIMEOUT: Duration = Duration::from_secs(15);
+
+pub struct Attachments {
+    /// Held while the file is saved, so that saves land in order; never while a row is awaited.
+    ledger: Mutex<Ledger>,
+    store: Store,
+    claims: Claims,
+    /// Held while orphans are reclaimed, so that another ADD does not find them claimed and give up.
+    reclaiming: Mutex<()>,
+    /// The namespaces that a row may still name by descriptor. Closed any sooner, the number could
+    /// pass to another sandbox, and a retry of the row would make the veth there.
+    namespaces: Mutex<BTreeMap<PodLink, OwnedFd>>,
+    rows: Rows,
+    node: watch::Receiver<Option<NodeNetwork>>,
+    observer: Observer,
+}
+
+impl Attachments {
+    /// Joins the file with the kernel, and publishes a row for each link that exists.
+    pub fn restore(
+        store: Store,
+        rows: Rows,
+        node: watch::Receiver<Option<NodeNetwork>>,
+        observer: Observer,
+    ) -> Result<Self, super::Error> {
+        let mut ledger = store.load()?;
+        let links = Links::from_iter(observer.pod_links().map_err(super::Error::PodLinks)?);
+        for link in ledger.adopt(&links) {
+            warn!(%link, "adopted a Pod's link that had no record");
+        }
+        let (running, orphans) = (links.len(), ledger.orphans(&links).len());
+        info!(running, orphans, "restored the record of Pods");
+        rows.update(
+            links
+                .keys()
+                .filter_map(|link| Some(row(*link, ledger.get(*link)?.addresses, None))),
+        );
+        rows.in_sync(Kind::Pod);
+        save_if_possible(&store, &ledger);
+        Ok(Self {
+            ledger: Mutex::new(ledger),
+            store,
+            claims: Claims::default(),
+            reclaiming: Mutex::default(),
+            namespaces: Mutex::default(),
+            rows,
+            node,
+            observer,
+        })
+    }
+
+    pub fn serve(&self, call: Call<'_>) -> Reply {
+        let netns = call.netns.ok_or_else(|| {
+            let msg = "the request came without a descriptor of CNI_NETNS";
+            Error::new(Code::INVALID_ENVIRONMENT, msg)
+        });
+        let done = |()| Reply::Done;
+        let result = match call.request {
+            Request::Add {
+                network,
+                attachment,
+                pod,
+            } => {
+                let owner = Owner {
+                    network,
+                    attachment,
+                    pod,
+                };
+                let Owner {
+                    attachment, pod, ..
+                } = &owner;
+                let pod = pod.as_ref().map(tracing::field::display);
+                netns
+                    .and_then(|netns| self.add(&owner, netns, &call.caller))
+                    .inspect_err(|error| warn!(pod, %attachment, %error, "ADD failed"))
+                    .map(Reply::Attached)
+            }
+            Request::Del { attachment } => self
+                .del(&attachment)
+                .inspect_err(|error| warn!(%attachment, %error, "DEL failed"))
+                .map(done),
+            Request::Check {
+                attachment,
+                addresses,
+            } => netns
+                .and_then(|netns| self.check(&attachment, &addresses, &netns))
+                .inspect_err(|error| warn!(%attachment, %error, "CHECK failed"))
+                .map(done),
+            Request::Gc { network, valid } => self
+                .gc(&network, &valid)
+                .inspect_err(|error| warn!(%error, "GC failed"))
+                .map(done),
+            Request::Status => self.status().map(done).map_err(|error| Error {
+                code: Code::NOT_AVAILABLE,
+                ..error
+            }),
+        };
+        result.unwrap_or_else(Reply::Failed)
+    }
+
+    fn add(&self, owner: &Owner, netns: OwnedFd, caller: &Caller<'_>) -> Result<Attached, Error> {
+        let attachment = &owner.attachment;
+        let node = self.node()?;
+        let claim = self.claim(attachment)?;
+        let link = claim.link();
+        // A runtime that gives up kills the plugin and sends DEL, which may have overtaken us.
+        if caller.has_left() {
+            return Err(Error::new(Code::TRY_AGAIN_LATER, "the runtime gave up"));
+        }
+        if self.addresses_of(attachment).is_some() {
+            if self.links()?.contains_key(&link) {
+                let msg = format!("{attachment} is already attached");
+                return Err(Error::new(Code::ALREADY_ATTACHED, msg));
+            }
+            self.remove(&claim, ROW_TIMEOUT)?;
+        }
+
+        let addresses = self.allocate(owner, node.pod_cidrs)?;
+        let sandbox = sandbox(attachment, &netns);
+        lock(&self.namespaces).insert(link, netns);
+        let written = [Some(sandbox), None]
+            .into_iter()
+            .try_for_each(|sandbox| self.write(row(link, addresses, sandbox), ROW_TIMEOUT));
+        if let Err(error) = written {
+            if let Err(error) = self.remove(&claim, ROW_TIMEOUT) {
+                warn!(%link, %error, "cannot undo a failed ADD; its addresses are held until DEL");
+            }
+            return Err(error);
+        }
+        lock(&self.namespaces).remove(&link);
+
+        let pod = owner.pod.as_ref().map(tracing::field::display);
+        info!(pod, %attachment, %link, %addresses, "attached");
+        Ok(attached(link, addresses, &node))
+    }
+
+    fn del(&self, attachment: &Attachment) -> Result<(), Error> {
+        let claim = self.claim(attachment)?;
+        match self.addresses_of(attachment) {
+            Some(_) => self.remove(&claim, ROW_TIMEOUT),
+            None => Ok(()),
+        }
+    }
+
+    fn check(
+        &self,
+        attachment: &Attachment,
+        expected: &[IpAddr],
+        netns: &OwnedFd,
+    ) -> Result<(), Error> {
+        let broken = |reason: String| {
+            let msg = format!("{attachment} is not as ADD left it");
+            Error::new(Code::CHECK_FAILED, msg).because(reason)
+        };
+        let claim = self.claim(attachment)?;
+        let link = claim.link();
+        let addresses = self.addresses_of(attachment).ok_or_else(|| {
+            let msg = format!("{attachment} is not attached");
+            Error::new(Code::UNKNOWN_CONTAINER, msg)
+        })?;
+        // A later plugin may have added addresses, so `expected` may have more.
+        if let Some(address) = addresses.iter().find(|ours| !expected.contains(ours)) {
+            return Err(broken(format!("prevResult lacks its address {address}")));
+        }
+        if !self.links()?.contains_key(&link) {
+            return Err(broken(format!("its link {link} is gone")));
+        }
+        // The write comes first: a runtime takes a failed CHECK as final, so mend what can be.
+        self.write(row(link, addresses, None), ROW_TIMEOUT)?;
+        self.observer
+            .check_pod(link, &addresses, &sandbox(attachment, netns))
+            .map_err(|error| broken(WriteError::from(error).to_string()))
+    }
+
+    fn gc(&self, network: &str, valid: &[Attachment]) -> Result<(), Error> {
+        let unlisted = lock(&self.ledger).unlisted(network, valid);
+        self.remove_all(self.claim_idle(unlisted))
+    }
+
+    fn status(&self) -> Result<(), Error> {
+        let cidrs = self.node()?.pod_cidrs;
+        if lock(&self.ledger).next(cidrs).is_ok() {
+            return Ok(());
+        }
+        // Would an ADD succeed once it had reclaimed the orphans?
+        let mut ledger = lock(&self.ledger).clone();
+        for orphan in ledger.orphans(&self.links()?) {
+            ledger.release(orphan);
+        }
+        ledger.next(cidrs).map(drop).map_err(refused)
+    }
+
+    /// Returns addresses that are recorded in the file.
+    fn allocate(
+        &self,
+        owner: &Owner,
+        cidrs: DualStack<PodCidr>,
+    ) -> Result<DualStack<IpAddr>, Error> {
+        let attempt = || {
+            let mut ledger = lock(&self.ledger);
+            let mut changed = ledger.clone();
+            let addresses = changed.allocate(owner, cidrs).map_err(refused)?;
+            self.store.save(&changed).map_err(|error| {
+                Error::new(Code::IO, "cannot record the Pod's addresses")
+                    .because(WriteError::from(error))
+            })?;
+            *ledger = changed;
+            Ok::<_, Error>(addresses)
+        };
+        match attempt() {
+            Err(error) if error.code == Code::RANGE_FULL => {
+                let _reclaiming = lock(&self.reclaiming);
+                self.reclaim()?;
+                attempt()
+            }
+            result => result,
+        }
+    }
+
+    /// Frees the addresses of sandboxes that went without a DEL.
+    fn reclaim(&self) -> Result<(), Error> {
+        let links = self.links()?;
+        let orphans = lock(&self.ledger).orphans(&links);
+        let mut claims = self.claim_idle(orphans);
+        if claims.is_empty() {
+            return Ok(());
+        }
+        // Only a look taken under the claims is proof: an ADD may have finished since the first.
+        let links = self.links()?;
+        claims.retain(|claim| !links.contains_key(&claim.link()));
+        if let Err(error) = self.remove_all(claims) {
+            warn!(%error, "cannot reclaim every address whose sandbox is gone");
+        }
+        Ok(())
+    }
+
+    /// Carries on past failures, and reports the first.
+    fn remove_all(&self, claims: Vec<Claim<'_>>) -> Result<(), Error> {
+        // Queued together, they go in one pass; and a stalled loop costs one timeout, not one each.
+        let removals = claims.iter().map(|claim| Update::Pod(claim.link(), None));
+        self.rows.update(removals);
+        let deadline = Instant::now() + 2 * ROW_TIMEOUT;
+        let mut result = Ok(());
+        for claim in claims {
+            let left = deadline.saturating_duration_since(Instant::now());
+            result = result.and(self.remove(&claim, left));
+        }
+        result
+    }
+
+    /// Withdraws the row, and only then frees the addresses.
+    fn remove(&self, claim: &Claim<'_>, timeout: Duration) -> Result<(), Error> {
+        let link = claim.link();
+        self.write(Update::Pod(link, None), timeout)?;
+        lock(&self.namespaces).remove(&link);
+        let mut ledger = lock(&self.ledger);
+        if let Some(record) = ledger.release(link) {
+            save_if_possible(&self.store, &ledger);
+            drop(ledger);
+            let pod = record.owner.and_then(|owner| owner.pod);
+            let pod = pod.map(tracing::field::display);
+            info!(pod, %link, addresses = %record.addresses, "detached");
+        }
+        Ok(())
+    }
+
+    fn write(&self, update: Update, timeout: Duration) -> Result<(), Error> {
+        let row = update.key();
+        self.rows.write(update, timeout).map_err(|error| {
+            let code = match error {
+                RowError::Failed(_) => Code::WRITE_FAILED,
+                RowError::TimedOut => Code::TRY_AGAIN_LATER,
+            };
+            Error::new(code, format!("cannot write {row} to the kernel")).because(error)
+        })
+    }
+
+    fn addresses_of(&self, attachment: &Attachment) -> Option<DualStack<IpAddr>> {
+        Some(lock(&self.ledger).find(attachment)?.addresses)
+    }
+
+    fn claim(&self, attachment: &Attachment) -> Result<Claim<'_>, Error> {
+        let claim = self.claims.take(link_of(attachment), CLAIM_TIMEOUT);
+        claim.ok_or_else(|| {
+            let msg = format!("an earlier operation on {attachment} has not finished");
+            Error::new(Code::TRY_AGAIN_LATER, msg)
+        })
+    }
+
+    /// Claims those of `links` that have no operation in flight.
+    fn claim_idle(&self, links: Vec<PodLink>) -> Vec<Claim<'_>> {
+        let claim = |link| self.claims.take(link, Duration::ZERO);
+        links.into_iter().filter_map(claim).collect()
+    }
+
+    fn links(&self) -> Result<Links, Error> {
+        let links = self.observer.pod_links().map(Links::from_iter);
+        links.map_err(|error| {
+            Error::new(Code::IO, "cannot list the Pods' links").because(WriteError::from(error))
+        })
+    }
+
+    fn node(&self) -> Result<NodeNetwork, Error> {
+        let deadline = Instant::now() + NODE_TIMEOUT;
+        loop {
+            if let Some(node) = self.node.borrow().clone() {
+                return Ok(node);
+            }
+            if Instant::now() >= deadline {
+                let msg = "the Seine agent has not set up this Node's network yet";
+                return Err(Error::new(Code::TRY_AGAIN_LATER, msg)
+                    .because("its log and its /readyz say what it waits for"));
+            }
+            // The channel has no blocking wait, and this runs only while the agent starts.
+            thread::sleep(NODE_POLL);
+        }
+    }
+}
+
+/// A record that outlives its link is only an orphan, so a full disk need not stop a removal.
+fn save_if_possible(store: &Store, ledger: &Ledger) {
+    if let Err(error) = store.save(ledger) {
+        warn!(error = %WriteError::from(error), "the record of Pods on disk is out of date");
+    }
+}
+
+fn row(link: PodLink, addresses: DualStack<IpAddr>, sandbox: Option<Sandbox>) -> Update {
+    Update::Pod(link, Some(Pod { addresses, sandbox }))
+}
+
+fn sandbox(attachment: &Attachment, netns: &OwnedFd) -> Sandbox {
+    Sandbox {
+        netns: format!("/proc/self/fd/{}", netns.as_raw_fd()).into(),
+        interface: attachment.interface.clone(),
+    }
+}
+
+fn attached(link: PodLink, addresses: DualStack<IpAddr>, node: &NodeNetwork) -> Attached {
+    let address = |cidr: PodCidr| {
+        let address = addresses.get(cidr.family())?;
+        Some(Address {
+            address: ipnet::IpNet::new(address, cidr.net().prefix_len()).ok()?,
+            gateway: cidr.gateway(),
+        })
+    };
+    Attached {
+        link,
+        host_mac: PORT_MAC.to_string(),
+        pod_mac: link.pod_mac().to_string(),
+        mtu: node.mtu.get(),
+        addresses: node.pod_cidrs.iter().filter_map(address).collect(),
+    }
+}
+
+fn refused(refusal: Refusal) -> Error {
+    let code = match refusal {
+        Refusal::Full(_) => Code::RANGE_FULL,
+        Refusal::Taken(_) => Code::ALREADY_ATTACHED,
+    };
+    Error::new(code, refusal.to_string())
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

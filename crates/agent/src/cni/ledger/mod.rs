@@ -1,0 +1,171 @@
+//! Which attachment holds which address, and which address goes next. No I/O.
+//!
+//! A record is made before its link and released after it, so the ledger holds every address that
+//! is in the kernel. It may hold more, never less.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::IpAddr;
+
+use seine_api::cni::{Attachment, PodIdentity};
+use seine_model::{DualStack, PodCidr, PodLink};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// How many freed addresses are passed over while there are others.
+const RESTING: usize = 128;
+
+/// The complete Pod veths in the kernel, with their addresses.
+pub type Links = BTreeMap<PodLink, DualStack<IpAddr>>;
+
+/// Its serialized form is the format of the state file.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ledger {
+    records: BTreeMap<PodLink, Record>,
+    /// Where the round robin stands: the addresses last handed out.
+    last: DualStack<IpAddr>,
+    /// Oldest first. The round robin alone would reuse one that was freed just ahead of it.
+    freed: VecDeque<IpAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub addresses: DualStack<IpAddr>,
+    /// `None` for a link that was adopted from the kernel.
+    pub owner: Option<Owner>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    pub network: String,
+    pub attachment: Attachment,
+    pub pod: Option<PodIdentity>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("all {} Pod addresses of {} are in use", .0.capacity(), .0)]
+    Full(PodCidr),
+    #[error("link {0} belongs to another attachment")]
+    Taken(PodLink),
+}
+
+/// Must never change: it is how DEL finds a link whose record was lost.
+pub fn link_of(attachment: &Attachment) -> PodLink {
+    let (container, interface) = (attachment.container.as_str(), &attachment.interface);
+    let hash: [u8; 32] = Sha256::digest(format!("{container}/{interface}")).into();
+    let [a, b, c, d, e, ..] = hash;
+    PodLink::new([a, b, c, d, e])
+}
+
+impl Ledger {
+    /// `None` too where the link's record is of another attachment with the same hash.
+    pub fn find(&self, attachment: &Attachment) -> Option<&Record> {
+        let record = self.records.get(&link_of(attachment))?;
+        let owner = record.owner.as_ref();
+        owner
+            .is_none_or(|owner| owner.attachment == *attachment)
+            .then_some(record)
+    }
+
+    pub fn get(&self, link: PodLink) -> Option<&Record> {
+        self.records.get(&link)
+    }
+
+    /// Takes an address from each of `cidrs`, or none at all.
+    pub fn allocate(
+        &mut self,
+        owner: &Owner,
+        cidrs: DualStack<PodCidr>,
+    ) -> Result<DualStack<IpAddr>, Refusal> {
+        let link = link_of(&owner.attachment);
+        if self.records.contains_key(&link) {
+            return Err(Refusal::Taken(link));
+        }
+        let addresses = self.next(cidrs)?;
+        self.last = addresses;
+        self.freed
+            .retain(|freed| addresses.iter().all(|taken| taken != *freed));
+        let owner = Some(owner.clone());
+        self.records.insert(link, Record { addresses, owner });
+        Ok(addresses)
+    }
+
+    /// The addresses that the next allocation would get.
+    pub fn next(&self, cidrs: DualStack<PodCidr>) -> Result<DualStack<IpAddr>, Refusal> {
+        let records = self.records.values();
+        let held: BTreeSet<_> = records.flat_map(|record| record.addresses.iter()).collect();
+        let next = |cidr: PodCidr| {
+            let last = self.last.get(cidr.family());
+            let start = last
+                .and_then(|last| cidr.pod_index(last))
+                .map_or(0, |index| index + 1);
+            // However large the range, this stops within `held` + `RESTING` steps.
+            let in_turn = (0..cidr.capacity())
+                .map(|step| cidr.pod_address(start + step))
+                .filter(|address| !self.freed.contains(address));
+            let rested = self.freed.iter().copied();
+            in_turn
+                .chain(rested.filter(|address| cidr.pod_index(*address).is_some()))
+                .find(|address| !held.contains(address))
+                .ok_or(Refusal::Full(cidr))
+        };
+        cidrs.iter().map(next).collect()
+    }
+
+    /// Only for a link that is not in the kernel, and that no row asks for.
+    pub fn release(&mut self, link: PodLink) -> Option<Record> {
+        let record = self.records.remove(&link)?;
+        self.freed.extend(record.addresses.iter());
+        self.freed.drain(..self.freed.len().saturating_sub(RESTING));
+        Some(record)
+    }
+
+    /// The records that have no link in the kernel.
+    pub fn orphans(&self, links: &Links) -> Vec<PodLink> {
+        let recorded = self.records.keys().copied();
+        recorded.filter(|link| !links.contains_key(link)).collect()
+    }
+
+    /// The records that a GC of `network` removes. An adopted link counts as of every network.
+    pub fn unlisted(&self, network: &str, valid: &[Attachment]) -> Vec<PodLink> {
+        let valid: BTreeSet<_> = valid.iter().map(link_of).collect();
+        let unlisted = self.records.iter().filter(|(link, record)| {
+            let owner = record.owner.as_ref();
+            !valid.contains(link) && owner.is_none_or(|owner| owner.network == network)
+        });
+        unlisted.map(|(link, _)| *link).collect()
+    }
+
+    /// Makes a ledger that may be empty or out of date agree with the kernel, which is never wrong
+    /// about an address being in use. Returns the links that had no record.
+    pub fn adopt(&mut self, links: &Links) -> Vec<PodLink> {
+        let mut adopted = Vec::new();
+        let mut holders = BTreeMap::new();
+        for (link, addresses) in links {
+            holders.extend(addresses.iter().map(|address| (address, *link)));
+            let record = self.records.entry(*link).or_insert_with(|| {
+                adopted.push(*link);
+                Record {
+                    addresses: *addresses,
+                    owner: None,
+                }
+            });
+            // The record stands in for a family that the link has lost, so that it is repaired.
+            record.addresses = addresses.iter().chain(record.addresses.iter()).collect();
+        }
+        self.records.retain(|link, record| {
+            let addresses = record.addresses.iter();
+            record.addresses = addresses
+                .filter(|address| holders.entry(*address).or_insert(*link) == link)
+                .collect();
+            links.contains_key(link) || !record.addresses.is_empty()
+        });
+        // With no memory of the round robin, the addresses below the highest are the likeliest to
+        // have been freed lately.
+        self.last = self.last.iter().chain(holders.into_keys().rev()).collect();
+        adopted
+    }
+}

@@ -1,0 +1,280 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+fn owner(container: impl std::fmt::Display) -> Owner {
+    Owner {
+        network: "seine".into(),
+        attachment: Attachment {
+            container: format!("c{container}").try_into().unwrap(),
+            interface: "eth0".parse().unwrap(),
+        },
+        pod: None,
+    }
+}
+
+fn link(container: impl std::fmt::Display) -> PodLink {
+    link_of(&owner(container).attachment)
+}
+
+fn cidrs(text: &str) -> DualStack<PodCidr> {
+    let cidrs = text.split(',').map(|cidr| cidr.parse::<PodCidr>().unwrap());
+    cidrs.collect()
+}
+
+fn addresses(text: &str) -> DualStack<IpAddr> {
+    let addresses = text.split(',').map(|ip| ip.parse::<IpAddr>().unwrap());
+    addresses.collect()
+}
+
+fn reloaded(ledger: &Ledger) -> Ledger {
+    serde_json::from_slice(&serde_json::to_vec(ledger).unwrap()).unwrap()
+}
+
+#[test]
+fn the_name_of_a_link_is_the_same_in_every_release() {
+    assert_eq!(link(1).to_string(), "seined72e032fed");
+}
+
+#[test]
+fn addresses_go_round_even_in_a_huge_range_and_across_a_restart() {
+    let range = cidrs("10.244.1.0/24,fd5e:1::/64");
+    let mut ledger = Ledger::default();
+    let first = ledger.allocate(&owner(1), range);
+    assert_eq!(first, Ok(addresses("10.244.1.2,fd5e:1::2")));
+    ledger.release(link(1));
+    let second = reloaded(&ledger).allocate(&owner(1), range);
+    assert_eq!(second, Ok(addresses("10.244.1.3,fd5e:1::3")));
+}
+
+#[test]
+fn the_address_freed_last_is_reused_last() {
+    let range = cidrs("10.244.1.0/29");
+    let mut ledger = Ledger::default();
+    let held = [0, 1, 2, 3, 4].map(|n| ledger.allocate(&owner(n), range).unwrap());
+    for n in [3, 1, 0] {
+        ledger.release(link(n));
+    }
+    let mut ledger = reloaded(&ledger);
+    for n in [3, 1, 0] {
+        assert_eq!(ledger.allocate(&owner(10 + n), range), Ok(held[n]));
+    }
+}
+
+#[test]
+fn one_full_family_takes_nothing_from_the_other() {
+    let range = cidrs("10.244.1.0/24,fd5e:1::/126");
+    let mut ledger = Ledger::default();
+    for n in 0..2 {
+        ledger.allocate(&owner(n), range).unwrap();
+    }
+    let before = ledger.clone();
+    let full = ledger.allocate(&owner(2), range).unwrap_err();
+    let message = "all 2 Pod addresses of fd5e:1::/126 are in use";
+    assert_eq!(full.to_string(), message);
+    assert_eq!(ledger, before);
+}
+
+#[test]
+fn an_attachment_with_the_same_hash_neither_finds_nor_replaces_the_record() {
+    let (first, second) = (owner(497_391), owner(966_270));
+    let range = cidrs("10.244.1.0/24");
+    let mut ledger = Ledger::default();
+    ledger.allocate(&first, range).unwrap();
+    let taken = Refusal::Taken(link_of(&first.attachment));
+    assert_eq!(ledger.allocate(&second, range), Err(taken));
+    assert!(ledger.find(&second.attachment).is_none());
+    assert!(ledger.find(&first.attachment).is_some());
+}
+
+#[test]
+fn gc_spares_what_is_listed_and_other_networks() {
+    let range = cidrs("10.244.1.0/24");
+    let mut ledger = Ledger::default();
+    let adopted = [(1, "10.244.1.7"), (2, "10.244.1.8")];
+    ledger.adopt(&adopted.map(|(n, ip)| (link(n), addresses(ip))).into());
+    let elsewhere = Owner {
+        network: "other".into(),
+        ..owner(5)
+    };
+    for owner in [owner(3), owner(4), elsewhere] {
+        ledger.allocate(&owner, range).unwrap();
+    }
+    let unlisted = ledger.unlisted("seine", &[owner(1).attachment, owner(3).attachment]);
+    assert_eq!(BTreeSet::from_iter(unlisted), [link(2), link(4)].into());
+}
+
+#[test]
+fn a_record_outlives_the_loss_of_one_family_from_its_link() {
+    let mut ledger = Ledger::default();
+    let range = cidrs("10.244.1.0/24,fd5e:1::/64");
+    let both = ledger.allocate(&owner(1), range).unwrap();
+    assert_eq!(
+        ledger.adopt(&[(link(1), addresses("fd5e:1::2"))].into()),
+        []
+    );
+    assert_eq!(ledger.get(link(1)).unwrap().addresses, both);
+}
+
+/// How far an ADD or a DEL gets.
+#[derive(Clone, Copy, Debug)]
+enum Fate {
+    Succeeds,
+    DiskFull,
+    WriteFails,
+    CrashBeforeWrite,
+    CrashAfterWrite,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Add(u8, Fate),
+    Del(u8, Fate),
+    SandboxVanishes(u8),
+    Restart,
+    Reboot,
+    FileLost,
+    FileBackedUp,
+    FileRestored,
+}
+
+/// The ledger, driven in the order that the agent drives it, with what it saved and what is in use.
+#[derive(Default)]
+struct Node {
+    range: DualStack<PodCidr>,
+    ledger: Ledger,
+    file: Ledger,
+    backup: Ledger,
+    links: Links,
+}
+
+impl Node {
+    fn restart(&mut self) {
+        self.ledger = reloaded(&self.file);
+        self.ledger.adopt(&self.links);
+    }
+
+    fn add(&mut self, n: u8, fate: Fate) {
+        if self.links.contains_key(&link(n)) {
+            return;
+        }
+        self.ledger.release(link(n));
+        if self.ledger.next(self.range).is_err() {
+            for orphan in self.ledger.orphans(&self.links) {
+                self.ledger.release(orphan);
+            }
+        }
+        let Ok(addresses) = self.ledger.allocate(&owner(n), self.range) else {
+            return;
+        };
+        if !matches!(fate, Fate::DiskFull) {
+            self.file = self.ledger.clone();
+        }
+        if matches!(fate, Fate::Succeeds | Fate::CrashAfterWrite) {
+            self.links.insert(link(n), addresses);
+        }
+        match fate {
+            Fate::Succeeds => {}
+            Fate::DiskFull => self.del(n, Fate::DiskFull),
+            Fate::WriteFails => self.del(n, Fate::Succeeds),
+            Fate::CrashBeforeWrite | Fate::CrashAfterWrite => self.restart(),
+        }
+    }
+
+    fn del(&mut self, n: u8, fate: Fate) {
+        if self.ledger.find(&owner(n).attachment).is_none() {
+            return;
+        }
+        if !matches!(fate, Fate::WriteFails | Fate::CrashBeforeWrite) {
+            self.links.remove(&link(n));
+        }
+        match fate {
+            Fate::Succeeds => {
+                self.ledger.release(link(n));
+                self.file = self.ledger.clone();
+            }
+            Fate::DiskFull => drop(self.ledger.release(link(n))),
+            Fate::WriteFails => {}
+            Fate::CrashBeforeWrite | Fate::CrashAfterWrite => self.restart(),
+        }
+    }
+
+    fn take(&mut self, step: Step) {
+        match step {
+            Step::Add(n, fate) => self.add(n, fate),
+            Step::Del(n, fate) => self.del(n, fate),
+            Step::SandboxVanishes(n) => drop(self.links.remove(&link(n))),
+            Step::Restart => self.restart(),
+            Step::Reboot => {
+                self.links.clear();
+                self.restart();
+            }
+            Step::FileLost => self.file = Ledger::default(),
+            Step::FileBackedUp => self.backup = self.file.clone(),
+            Step::FileRestored => self.file = self.backup.clone(),
+        }
+    }
+
+    fn check(&self) {
+        let mut held = BTreeSet::new();
+        let records = self.ledger.records.values();
+        for address in records.flat_map(|record| record.addresses.iter()) {
+            assert!(held.insert(address), "{address} is held twice");
+            let cidr = self.range.iter().find(|cidr| cidr.net().contains(&address));
+            assert!(cidr.unwrap().pod_index(address).is_some());
+        }
+        for (link, addresses) in &self.links {
+            assert_eq!(self.ledger.get(*link).unwrap().addresses, *addresses);
+        }
+    }
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let fate = prop_oneof![
+        6 => Just(Fate::Succeeds),
+        1 => Just(Fate::DiskFull),
+        1 => Just(Fate::WriteFails),
+        1 => Just(Fate::CrashBeforeWrite),
+        1 => Just(Fate::CrashAfterWrite),
+    ];
+    prop_oneof![
+        20 => (0..20_u8, fate.clone()).prop_map(|(n, fate)| Step::Add(n, fate)),
+        10 => (0..20_u8, fate).prop_map(|(n, fate)| Step::Del(n, fate)),
+        3 => (0..20_u8).prop_map(Step::SandboxVanishes),
+        2 => Just(Step::Restart),
+        1 => Just(Step::Reboot),
+        1 => Just(Step::FileLost),
+        1 => Just(Step::FileBackedUp),
+        2 => Just(Step::FileRestored),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 200,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn no_address_is_held_twice_and_the_range_can_still_be_filled(
+        range in prop::sample::select(vec![
+            "10.244.1.0/28",
+            "fd5e:1::/125",
+            "10.244.1.0/29,fd5e:1::/125",
+            "10.244.1.0/29,fd5e:1::/64",
+        ]),
+        steps in prop::collection::vec(step(), 0..120),
+    ) {
+        let mut node = Node { range: cidrs(range), ..Node::default() };
+        let capacity = node.range.iter().map(PodCidr::capacity).min().unwrap();
+        let fill = (100..120).map(|n| Step::Add(n, Fate::Succeeds));
+        for step in steps.into_iter().chain(fill) {
+            node.take(step);
+            node.check();
+        }
+        prop_assert_eq!(node.links.len() as u128, capacity);
+    }
+}
