@@ -1,0 +1,34 @@
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+
+# The lab and the tests need root. Cargo itself never runs under sudo.
+ifneq ($(shell id -u),0)
+SUDO := sudo
+RUNNER := --config "target.'cfg(all())'.runner = 'sudo -E'"
+endif
+
+.PHONY: build demo test dist setup
+
+build: setup
+	cargo build --release --locked -p seine -p seine-lab
+
+# Replaces a running lab, so that the tour shows what was just built.
+demo: build
+	$(SUDO) $(TARGET)/release/seine-lab down
+	$(SUDO) $(TARGET)/release/seine-lab up
+	$(SUDO) $(TARGET)/release/seine-lab tour
+
+# The tests start labs of their own, so a running one is taken down first.
+test: setup
+	cargo fmt --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo check --workspace --locked
+	cargo build --workspace --locked
+	$(SUDO) $(TARGET)/debug/seine-lab down
+	trap '$(SUDO) $(TARGET)/debug/seine-lab down' EXIT; trap 'exit 130' INT TERM; \
+	cargo test $(RUNNER) --workspace --locked
+
+dist: build
+	scripts/dist $(TARGET)/release
+
+setup:
+	@scripts/setup

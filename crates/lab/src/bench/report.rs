@@ -1,0 +1,216 @@
+//! From the rounds' rates to medians, spreads and ratios, as a table or as JSON.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::load::Measure;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Carrier {
+    Veth,
+    Seine,
+    Reference,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Route {
+    SameNodePodIp,
+    SameNodeClusterIp,
+    AcrossNodesPodIp,
+    AcrossNodesClusterIp,
+}
+
+impl Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::SameNodePodIp => "one Node, Pod IP",
+            Self::SameNodeClusterIp => "one Node, ClusterIP",
+            Self::AcrossNodesPodIp => "two Nodes, Pod IP",
+            Self::AcrossNodesClusterIp => "two Nodes, ClusterIP",
+        })
+    }
+}
+
+/// Each path's rate in each round.
+#[derive(Default)]
+pub struct Samples(BTreeMap<(Measure, Carrier, Option<Route>), Vec<f64>>);
+
+/// The benchmark's results. It displays as a table, and serializes with every round.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    rounds: usize,
+    seconds_per_sample: f64,
+    debug_build: bool,
+    results: Vec<Row>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Row {
+    measure: Measure,
+    route: Route,
+    veth: Series,
+    seine: Series,
+    reference: Series,
+    seine_to_veth: Series,
+    reference_to_veth: Series,
+    seine_to_reference: Series,
+}
+
+#[derive(Debug, Serialize)]
+struct Series {
+    median: f64,
+    /// The range of the middle half of the rounds, as a share of the median.
+    spread: f64,
+    rounds: Vec<f64>,
+}
+
+impl Series {
+    fn of(rounds: &[f64]) -> Self {
+        let mut sorted = rounds.to_vec();
+        sorted.sort_by(f64::total_cmp);
+        let quartile = |n: usize| sorted[(sorted.len() - 1) * n / 4];
+        Self {
+            median: quartile(2),
+            spread: (quartile(3) - quartile(1)) / quartile(2),
+            rounds: rounds.to_vec(),
+        }
+    }
+
+    /// Divides round by round, which cancels what slowed a whole round.
+    fn ratio(above: &[f64], below: &[f64]) -> Self {
+        Self::of(
+            &above
+                .iter()
+                .zip(below)
+                .map(|(a, b)| a / b)
+                .collect::<Vec<_>>(),
+        )
+    }
+}
+
+impl Samples {
+    pub fn push(&mut self, measure: Measure, carrier: Carrier, route: Option<Route>, rate: f64) {
+        self.0
+            .entry((measure, carrier, route))
+            .or_default()
+            .push(rate);
+    }
+
+    pub fn report(&self, slice: Duration) -> Report {
+        let row = |(&(measure, carrier, route), seine): (
+            &(Measure, Carrier, Option<Route>),
+            &Vec<f64>,
+        )| {
+            let veth = self.0.get(&(measure, Carrier::Veth, None))?;
+            let reference = self.0.get(&(measure, Carrier::Reference, route))?;
+            Some(Row {
+                measure,
+                route: route.filter(|_| carrier == Carrier::Seine)?,
+                veth: Series::of(veth),
+                seine: Series::of(seine),
+                reference: Series::of(reference),
+                seine_to_veth: Series::ratio(seine, veth),
+                reference_to_veth: Series::ratio(reference, veth),
+                seine_to_reference: Series::ratio(seine, reference),
+            })
+        };
+        Report {
+            rounds: self.0.values().next().map_or(0, Vec::len),
+            seconds_per_sample: slice.as_secs_f64(),
+            debug_build: cfg!(debug_assertions),
+            results: self.0.iter().filter_map(row).collect(),
+        }
+    }
+}
+
+impl Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for rows in self.results.chunk_by(|a, b| a.measure == b.measure) {
+            let (title, unit, scale) = match rows[0].measure {
+                Measure::Exchanges => ("Request/response", "thousand a second", 1e3),
+                Measure::Connections => ("Connection rate", "thousand a second", 1e3),
+                Measure::Throughput => ("Throughput", "Gbit/s", 1e9),
+            };
+            let cell = |series: &Series, scale: f64| {
+                format!(
+                    "{:.2} ±{:>2.0}%",
+                    series.median / scale,
+                    series.spread * 50.0
+                )
+            };
+            writeln!(
+                f,
+                "{title}, {unit}. A bare veth pair: {}",
+                cell(&rows[0].veth, scale)
+            )?;
+            writeln!(
+                f,
+                "  {:<20}{:>13}{:>13}{:>12}{:>16}{:>17}",
+                "", "Seine", "reference", "Seine/veth", "reference/veth", "Seine/reference"
+            )?;
+            for row in rows {
+                writeln!(
+                    f,
+                    "  {:<20}{:>13}{:>13}{:>12.2}{:>16.2}{:>17}",
+                    row.route,
+                    cell(&row.seine, scale),
+                    cell(&row.reference, scale),
+                    row.seine_to_veth.median,
+                    row.reference_to_veth.median,
+                    cell(&row.seine_to_reference, 1.0),
+                )?;
+            }
+            writeln!(f)?;
+        }
+        write!(
+            f,
+            "Medians of {} interleaved rounds of {} s, both ends on one core; ± is half the interquartile range.\n\
+             The reference is the CNI bridge plugin, kernel VXLAN and kube-proxy in iptables mode.",
+            self.rounds, self.seconds_per_sample
+        )?;
+        if self.debug_build {
+            write!(
+                f,
+                "\nThis is a debug build, whose own cost narrows the differences."
+            )?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_wild_round_moves_neither_median_nor_spread() {
+        let series = Series::of(&[11.0, 1000.0, 9.0, 10.0, 8.0]);
+        assert_eq!((series.median, series.spread), (10.0, 0.2));
+    }
+
+    #[test]
+    fn a_slow_round_cancels_out_of_the_ratios() {
+        let mut samples = Samples::default();
+        let route = Some(Route::SameNodeClusterIp);
+        for speed in [1.0, 0.25, 2.0] {
+            samples.push(Measure::Exchanges, Carrier::Veth, None, 100.0 * speed);
+            samples.push(Measure::Exchanges, Carrier::Seine, route, 75.0 * speed);
+            samples.push(Measure::Exchanges, Carrier::Reference, route, 50.0 * speed);
+        }
+        let report = samples.report(Duration::from_secs(1));
+        let [row] = &report.results[..] else {
+            panic!("{report:?}")
+        };
+        assert_eq!(row.seine_to_reference.rounds, [1.5; 3]);
+        assert_eq!(
+            (row.seine_to_veth.median, row.reference_to_veth.median),
+            (0.75, 0.5)
+        );
+    }
+}

@@ -1,0 +1,76 @@
+//! Installing Seine's chart, which is embedded in the lab, with Helm.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::error::Context;
+use crate::{KubeProxy, Lab, Result, files, image, process, tools};
+
+const FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/chart.rs"));
+
+fn helm(lab: &Lab) -> Result<Command> {
+    let mut helm = tools::command("helm")?;
+    helm.env("KUBECONFIG", lab.kubeconfig())
+        .env("KUBECACHEDIR", lab.site.path("cache"))
+        .env("HELM_NAMESPACE", "kube-system")
+        .env_remove("HELM_KUBECONTEXT")
+        .current_dir(lab.site.dir());
+    Ok(helm)
+}
+
+/// The lab's own values, then those of `up`, then `extra`. The last one wins.
+fn values(lab: &Lab, extra: &[&str]) -> Vec<String> {
+    let mut values = vec![
+        format!("agentImage.tag={}", image::VERSION),
+        "agentImage.pullPolicy=Never".into(),
+    ];
+    if lab.options.kube_proxy == KubeProxy::Off {
+        values.push(format!(
+            "kubeAPIServerOverride={}",
+            lab.options.ip_family.api_url()
+        ));
+    }
+    let given = lab
+        .options
+        .set
+        .iter()
+        .map(String::as_str)
+        .chain(extra.iter().copied());
+    let all = values.iter().map(String::as_str).chain(given);
+    all.map(|value| format!("--set={value}")).collect()
+}
+
+/// Writes the chart out and renders it, so that a bad value is found before anything starts.
+pub fn unpack(lab: &Lab) -> Result<()> {
+    for (name, content) in FILES {
+        files::write(lab.site.path("chart").join(name), content)?;
+    }
+    process::run(
+        helm(lab)?
+            .args(["template", "seine", "./chart"])
+            .args(values(lab, &[])),
+        "",
+    )?;
+    Ok(())
+}
+
+pub fn install(lab: &Lab, extra: &[&str]) -> Result<()> {
+    let mut upgrade = helm(lab)?;
+    upgrade.args(["upgrade", "--install", "--reset-values", "seine", "./chart"]);
+    // Helm 4 would refuse to overwrite a field that was edited with kubectl.
+    if !process::run(helm(lab)?.args(["version", "--short"]), "")?.starts_with("v3.") {
+        upgrade.arg("--server-side=false");
+    }
+    process::run(upgrade.args(values(lab, extra)), "")?;
+    Ok(())
+}
+
+/// The values of the installed release, defaults included.
+pub fn installed_values(lab: &Lab) -> Result<Value> {
+    let text = process::run(
+        helm(lab)?.args(["get", "values", "seine", "--all", "--output=json"]),
+        "",
+    )?;
+    serde_json::from_str(&text).could_not("parse Helm's values")
+}

@@ -1,0 +1,229 @@
+//! A running lab, and what can be done to it.
+
+use std::ffi::OsStr;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::process::Command;
+
+use nix::unistd::Pid;
+
+use crate::machine::Machine;
+use crate::plan::MAX_NODES;
+use crate::site::{self, Lock, Site};
+use crate::{Error, Host, Kubectl, Namespace, Network, Node, Options, Result, Target};
+use crate::{agent, chart, files, node, start, underlay};
+
+/// A handle to the running lab. Dropping it leaves the lab running.
+#[derive(Clone, Debug)]
+pub struct Lab {
+    pub(crate) site: Site,
+    pub(crate) options: Options,
+}
+
+impl Lab {
+    /// Starts a lab, and returns when every Node and agent is ready.
+    ///
+    /// A failure's message holds the logs that explain it.
+    pub fn start(options: &Options) -> Result<Self> {
+        Self::start_with_progress(options, |_| ())
+    }
+
+    /// Like [`start`](Self::start), and tells `progress` of each stage.
+    pub fn start_with_progress(options: &Options, progress: impl Fn(&str) + Sync) -> Result<Self> {
+        let _lock = Lock::take()?;
+        start::start(Site::Main, options, &progress)
+    }
+
+    /// The lab that is running.
+    pub fn open() -> Result<Self> {
+        site::require_root()?;
+        Self::open_at(Site::Main)
+    }
+
+    pub(crate) fn open_at(site: Site) -> Result<Self> {
+        Machine::new(site, Host::ControlPlane)
+            .pid()
+            .map_err(|_| Error::NotRunning)?;
+        Ok(Self {
+            site,
+            options: files::read_json(&site.path("options.json"))?,
+        })
+    }
+
+    /// Removes the lab, or what is left of one, and says whether there was anything.
+    pub fn stop() -> Result<bool> {
+        let _lock = Lock::wait()?;
+        let (peer, main) = (Site::Peer.destroy(), Site::Main.destroy());
+        Ok(peer? | main?)
+    }
+
+    /// The options that the lab was started with.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// The Nodes that it has now.
+    pub fn nodes(&self) -> Vec<Node> {
+        let all = (1..=MAX_NODES).map(Node);
+        all.filter(|&node| self.machine(node).disk("").exists())
+            .collect()
+    }
+
+    /// The addresses of a host's `eth0`: one for each of the lab's IP families, IPv4 first.
+    pub fn addresses(&self, host: impl Into<Host>) -> Result<Vec<IpAddr>> {
+        let host = host.into();
+        self.machine(host).pid()?;
+        Ok(host.addresses(self.options.ip_family))
+    }
+
+    /// An administrator's kubeconfig that works from the machine.
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.site.path("admin/admin.conf")
+    }
+
+    pub fn kubectl(&self) -> Kubectl {
+        Kubectl {
+            kubeconfig: self.kubeconfig(),
+            cache: self.site.path("cache"),
+        }
+    }
+
+    /// Upgrades Seine's release to the values that the lab started with plus `set`, each
+    /// `KEY=VALUE`. An earlier call's values are dropped. [`wait_ready`](Self::wait_ready) waits
+    /// for the new agents.
+    pub fn helm_upgrade(&self, set: &[&str]) -> Result<()> {
+        self.require_seine()?;
+        chart::install(self, set)
+    }
+
+    /// Waits until every Node is Ready and has a ready agent of the current release.
+    pub fn wait_ready(&self) -> Result<()> {
+        start::wait_ready(self, false)
+            .map_err(|error| Error::Failed(format!("{error}{}", start::diagnose(self, &error))))
+    }
+
+    /// The network namespace of a host, or of a Pod whose sandbox runs.
+    pub fn namespace(&self, target: impl Into<Target>) -> Result<Namespace> {
+        let (namespace, name) = match target.into() {
+            Target::Host(host) => return self.machine(host).namespace(),
+            Target::Pod { namespace, name } => (namespace, name),
+        };
+        let in_namespace = format!("--namespace={namespace}");
+        let mut get = self.kubectl().command()?;
+        get.args(["get", "pod", "--output=json", &in_namespace, "--", &name]);
+        let pod = serde_json::from_str(&crate::process::run(&mut get, "")?).unwrap_or_default();
+        self.pod_namespace(&pod)?
+            .ok_or_else(|| Error::Failed(format!("Pod {namespace}/{name} is not running")))
+    }
+
+    pub(crate) fn pod_namespace(&self, pod: &serde_json::Value) -> Result<Option<Namespace>> {
+        let metadata = &pod["metadata"];
+        // kubelet knows a static Pod by its hash.
+        let mirror = metadata["annotations"]["kubernetes.io/config.mirror"].as_str();
+        let uid = mirror.or(metadata["uid"].as_str());
+        let (Some(uid), Some(node)) = (uid, pod["spec"]["nodeName"].as_str()) else {
+            return Ok(None);
+        };
+        let host = self.machine(node.parse::<Node>()?);
+        let group = format!("/pod{uid}/");
+        // runc is in the Pod's cgroup a moment before it is in the Pod's namespaces.
+        let is_container = |pid| {
+            files::read_text(format!("/proc/{pid}/comm"))
+                .is_ok_and(|name| !name.starts_with("runc"))
+        };
+        let pid = host.find_process("cgroup", |groups| groups.contains(&group))?;
+        pid.filter(|&pid| is_container(pid))
+            .map(|pid| host.namespace_of(pid))
+            .transpose()
+    }
+
+    /// A command that runs inside a Node: in its root and all of its namespaces, with a clean
+    /// environment. The Node has the machine's `/usr`.
+    pub fn node_command(&self, node: Node, program: impl AsRef<OsStr>) -> Result<Command> {
+        self.machine(node).command(program)
+    }
+
+    /// A Node's root as the caller sees it, with its mounts, until its next reboot.
+    pub fn node_root(&self, node: Node) -> Result<PathBuf> {
+        self.machine(node).root()
+    }
+
+    /// The process of a Node's agent, as the caller sees it. Fails while there is none.
+    pub fn agent_pid(&self, node: Node) -> Result<Pid> {
+        agent::pid(self, node)
+    }
+
+    /// Silently drops all of a host's traffic. Its link stays up.
+    pub fn cut(&self, host: impl Into<Host>) -> Result<()> {
+        underlay::connect(self, host.into(), false)
+    }
+
+    /// Undoes [`cut`](Self::cut).
+    pub fn heal(&self, host: impl Into<Host>) -> Result<()> {
+        underlay::connect(self, host.into(), true)
+    }
+
+    /// Restarts a Node. It loses its processes, `/run` and kernel state, keeps its disk, and is no
+    /// longer cut. Returns when its kubelet has reported in, which is before its Pods run.
+    pub fn reboot(&self, node: Node) -> Result<()> {
+        let _lock = Lock::wait()?;
+        self.power_off(node)?;
+        node::boot(self, node)?;
+        start::join_nodes(self, &[node])
+    }
+
+    /// Adds a Node under the lowest free number, and returns when the whole lab is ready.
+    pub fn add_node(&self) -> Result<Node> {
+        let _lock = Lock::wait()?;
+        let taken = self.nodes();
+        let node = (1..=MAX_NODES).map(Node).find(|node| !taken.contains(node));
+        let node =
+            node.ok_or_else(|| Error::Invalid(format!("a lab has at most {MAX_NODES} Nodes")))?;
+        start::create_node(self, node)?;
+        start::join_nodes(self, &[node])?;
+        self.wait_ready()?;
+        Ok(node)
+    }
+
+    /// Powers a Node off, discards its disk, and deletes it and its Pods from the cluster.
+    pub fn remove_node(&self, node: Node) -> Result<()> {
+        let _lock = Lock::wait()?;
+        self.power_off(node)?;
+        self.machine(node).remove()?;
+        let kubectl = self.kubectl();
+        kubectl.run(["delete", "node", "--ignore-not-found", &node.to_string()])?;
+        // Kubernetes takes a minute to collect them, and a new Node of this name would run them.
+        let on_node = format!("--field-selector=spec.nodeName={node}");
+        kubectl.run([
+            "delete",
+            "pods",
+            "--all-namespaces",
+            "--force",
+            "--wait=false",
+            &on_node,
+        ])?;
+        Ok(())
+    }
+
+    fn power_off(&self, node: Node) -> Result<()> {
+        if !self.nodes().contains(&node) {
+            return Err(Error::Invalid(format!("the lab has no {node}")));
+        }
+        // The link goes first: a dying process would close its connections, and a crash does not.
+        underlay::unplug(self, node.into())?;
+        self.machine(node).halt()
+    }
+
+    pub(crate) fn require_seine(&self) -> Result<()> {
+        match self.options.network {
+            Network::Seine => Ok(()),
+            Network::Reference => Err(Error::Invalid(
+                "this lab runs the reference network, not Seine".into(),
+            )),
+        }
+    }
+
+    pub(crate) fn machine(&self, host: impl Into<Host>) -> Machine {
+        Machine::new(self.site, host.into())
+    }
+}

@@ -1,0 +1,133 @@
+//! What kind of cluster to start.
+
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use crate::plan::MAX_NODES;
+use crate::{Error, Result};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Options {
+    pub nodes: u8,
+    pub datapath: Datapath,
+    pub ip_family: IpFamily,
+    pub kube_proxy: KubeProxy,
+    pub network: Network,
+    /// Helm values, each `KEY=VALUE`.
+    pub set: Vec<String>,
+    /// The MTU of the link between the hosts.
+    pub mtu: u16,
+    /// The prefix length of each Node's IPv4 Pod CIDR.
+    pub pod_cidr_bits: u8,
+    /// The folder of `seine`, `seine-cni` and `seine-lab`. By default that of the running
+    /// program or, for a test, Cargo's output folder above it.
+    pub binaries: Option<PathBuf>,
+    /// Leave a lab that failed to start in place, to look into.
+    pub keep_failed: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            nodes: 3,
+            datapath: Datapath::Ebpf,
+            ip_family: IpFamily::Ipv4,
+            kube_proxy: KubeProxy::Off,
+            network: Network::Seine,
+            set: Vec::new(),
+            mtu: 1500,
+            pod_cidr_bits: 24,
+            binaries: None,
+            keep_failed: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+pub enum Datapath {
+    Ebpf,
+    Ovs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+pub enum IpFamily {
+    Ipv4,
+    Ipv6,
+    Dual,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+pub enum KubeProxy {
+    Off,
+    Iptables,
+    IptablesLegacy,
+    Nftables,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+pub enum Network {
+    Seine,
+    /// The CNI bridge plugin and kernel VXLAN
+    Reference,
+}
+
+impl Options {
+    pub(crate) fn validate(&self) -> Result<()> {
+        self.fault().map(Error::Invalid).map_or(Ok(()), Err)
+    }
+
+    fn fault(&self) -> Option<String> {
+        let Self {
+            nodes,
+            mtu,
+            pod_cidr_bits: bits,
+            ..
+        } = *self;
+        // An IPv6 link carries at least 1280 bytes, and the tunnel takes up to 70 more.
+        let least_mtu = if self.ip_family == IpFamily::Ipv4 {
+            1280
+        } else {
+            1350
+        };
+        Some(if self.datapath == Datapath::Ovs {
+            "Seine has no Open vSwitch datapath yet; use --datapath ebpf".into()
+        } else if !(1..=MAX_NODES).contains(&nodes) {
+            format!("--nodes must be from 1 to {MAX_NODES}, not {nodes}")
+        } else if !(least_mtu..=9216).contains(&mtu) {
+            format!("--mtu must be from {least_mtu} to 9216, not {mtu}")
+        } else if !(17..=30).contains(&bits) {
+            format!("--pod-cidr-bits must be from 17 to 30, not {bits}")
+        } else if u32::from(nodes) > 1 << (bits - 16) {
+            format!("the Pod range has no room for {nodes} Nodes with --pod-cidr-bits {bits}")
+        } else if self.network == Network::Reference && !self.set.is_empty() {
+            "--set changes Seine's chart, which --network reference does not install".into()
+        } else {
+            let value = self.set.iter().find(|value| !value.contains('='))?;
+            format!("--set takes KEY=VALUE, not {value:?}")
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fault(change: impl FnOnce(&mut Options)) -> String {
+        let mut options = Options::default();
+        change(&mut options);
+        options.fault().unwrap_or_default()
+    }
+
+    #[test]
+    fn an_impossible_option_is_refused_by_name() {
+        assert_eq!(fault(|_| ()), "");
+        assert!(fault(|o| o.datapath = Datapath::Ovs).contains("Open vSwitch"));
+        assert!(fault(|o| o.nodes = 0).contains("--nodes"));
+        assert!(fault(|o| o.mtu = 100).contains("--mtu"));
+        assert!(fault(|o| o.pod_cidr_bits = 8).contains("--pod-cidr-bits"));
+        assert!(fault(|o| o.pod_cidr_bits = 17).contains("no room for 3 Nodes"));
+        assert!(fault(|o| o.set = vec!["noSNAT".into()]).contains("KEY=VALUE"));
+    }
+}
