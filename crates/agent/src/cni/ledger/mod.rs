@@ -153,8 +153,7 @@ impl Ledger {
                     owner: None,
                 }
             });
-            // The record stands in for a family that the link has lost, so that it is repaired.
-            record.addresses = addresses.iter().chain(record.addresses.iter()).collect();
+            record.addresses = *addresses;
         }
         self.records.retain(|link, record| {
             let addresses = record.addresses.iter();

@@ -106,15 +106,12 @@ fn gc_spares_what_is_listed_and_other_networks() {
 }
 
 #[test]
-fn a_record_outlives_the_loss_of_one_family_from_its_link() {
+fn without_a_file_the_round_robin_goes_on_from_the_highest_address_in_use() {
     let mut ledger = Ledger::default();
-    let range = cidrs("10.244.1.0/24,fd5e:1::/64");
-    let both = ledger.allocate(&owner(1), range).unwrap();
-    assert_eq!(
-        ledger.adopt(&[(link(1), addresses("fd5e:1::2"))].into()),
-        []
-    );
-    assert_eq!(ledger.get(link(1)).unwrap().addresses, both);
+    let links = [(1, "10.244.1.9"), (2, "10.244.1.4")].map(|(n, ip)| (link(n), addresses(ip)));
+    assert_eq!(ledger.adopt(&links.into()).len(), 2);
+    let next = ledger.next(cidrs("10.244.1.0/24"));
+    assert_eq!(next, Ok(addresses("10.244.1.10")));
 }
 
 /// How far an ADD or a DEL gets.
