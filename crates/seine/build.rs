@@ -28,7 +28,18 @@ fn main() -> Result<(), Box<dyn Error>> {
         };
         fs::write(folder.join(format!("lib{library}.so")), script)?;
     }
-    println!("cargo::rustc-link-arg-bin=seine-cni=-static-pie");
-    println!("cargo::rustc-link-arg-bin=seine-cni=-L{}", folder.display());
+    // Our `-L` comes last, and loses if a dependency names the system's folder, as libbpf-sys does
+    // for LIBBPF_SYS_LIBRARY_PATH. gcc's `link` spec puts it first; clang ignores the file.
+    let folder = folder.display().to_string();
+    let escaped = folder.replace('%', "%%").replace(' ', "\\ ");
+    let specs = format!("{folder}/static.specs");
+    fs::write(&specs, format!("*link:\n+ -L{escaped}\n"))?;
+    for argument in [
+        "-static-pie",
+        &format!("-L{folder}"),
+        &format!("-specs={specs}"),
+    ] {
+        println!("cargo::rustc-link-arg-bin=seine-cni={argument}");
+    }
     Ok(())
 }
