@@ -5,13 +5,14 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::Command;
 
+use ipnet::IpNet;
 use nix::unistd::Pid;
 
 use crate::machine::Machine;
 use crate::plan::MAX_NODES;
 use crate::site::{self, Lock, Site};
 use crate::{Error, Host, Kubectl, Namespace, Network, Node, Options, Result, Target};
-use crate::{agent, chart, files, node, start, underlay};
+use crate::{agent, chart, files, node, process, reference, start, underlay};
 
 /// A handle to the running lab. Dropping it leaves the lab running.
 #[derive(Clone, Debug)]
@@ -73,7 +74,10 @@ impl Lab {
     pub fn addresses(&self, host: impl Into<Host>) -> Result<Vec<IpAddr>> {
         let host = host.into();
         self.machine(host).pid()?;
-        Ok(host.addresses(self.options.ip_family))
+        Ok(underlay::networks(self, host)
+            .iter()
+            .map(IpNet::addr)
+            .collect())
     }
 
     /// An administrator's kubeconfig that works from the machine.
@@ -111,7 +115,7 @@ impl Lab {
         let in_namespace = format!("--namespace={namespace}");
         let mut get = self.kubectl().command()?;
         get.args(["get", "pod", "--output=json", &in_namespace, "--", &name]);
-        let pod = serde_json::from_str(&crate::process::run(&mut get, "")?).unwrap_or_default();
+        let pod = serde_json::from_str(&process::run(&mut get, "")?).unwrap_or_default();
         self.pod_namespace(&pod)?
             .ok_or_else(|| Error::Failed(format!("Pod {namespace}/{name} is not running")))
     }
@@ -170,6 +174,18 @@ impl Lab {
         self.power_off(node)?;
         node::boot(self, node)?;
         start::join_nodes(self, &[node])
+    }
+
+    /// Changes a running Node's addresses, from those ending in 11 to 111 and so on, or back.
+    /// Only its kubelet is restarted. Returns when the Node object has the new addresses.
+    pub fn change_address(&self, node: Node) -> Result<()> {
+        let _lock = Lock::wait()?;
+        underlay::renumber(self, node)?;
+        node::join(self, node)?;
+        match self.options.network {
+            Network::Seine => Ok(()),
+            Network::Reference => reference::connect(self, &[]),
+        }
     }
 
     /// Adds a Node under the lowest free number, and returns when the whole lab is ready.

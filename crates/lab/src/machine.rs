@@ -121,13 +121,17 @@ impl Machine {
         Ok(())
     }
 
-    /// Has init keep `program` running until the host stops.
+    /// Has init keep `program` running until the host stops. New arguments restart it.
     pub fn start(&self, program: &str, arguments: &[impl AsRef<str>]) -> Result<()> {
         let arguments: Vec<_> = arguments.iter().map(AsRef::as_ref).collect();
-        files::write_json(
-            &self.root()?.join(DAEMONS).join(format!("{program}.json")),
-            &arguments,
-        )
+        let path = self.root()?.join(DAEMONS).join(format!("{program}.json"));
+        let changed = files::read_json::<Vec<String>>(&path).is_ok_and(|old| old != arguments);
+        files::write_json(&path, &arguments)?;
+        if changed && let Some(pid) = self.find_process("comm", |name| name.trim() == program)? {
+            // It may have ended by itself.
+            let _ = kill(pid, Signal::SIGKILL);
+        }
+        Ok(())
     }
 
     /// The first of the host's processes whose file `/proc/PID/{file}` passes `test`.

@@ -1,5 +1,7 @@
 //! A Node: containerd, kubelet and perhaps kube-proxy.
 
+use std::net::IpAddr;
+
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, statfs};
 use serde_json::{Value, json};
 
@@ -9,7 +11,7 @@ use crate::machine::{self, Machine};
 use crate::pki::{Authority, Identity};
 use crate::plan::commas;
 use crate::wait::PATIENCE;
-use crate::{Host, KubeProxy, Lab, Network, Node, Result};
+use crate::{KubeProxy, Lab, Network, Node, Result};
 use crate::{files, process, tools, underlay, wait_for, wait_until};
 
 /// Writes a new Node's disk.
@@ -95,14 +97,14 @@ pub fn import_images(lab: &Lab, node: Node) -> Result<()> {
 
 /// Starts the Kubernetes daemons, and returns when this boot of the Node has reported in.
 pub fn join(lab: &Lab, node: Node) -> Result<()> {
-    let family = lab.options.ip_family;
+    let addresses = lab.addresses(node)?;
     let host = lab.machine(node);
     host.start(
         "kubelet",
         &[
             "--config=/etc/kubernetes/kubelet.json",
             "--kubeconfig=/etc/kubernetes/kubelet.conf",
-            &format!("--node-ip={}", commas(Host::from(node).addresses(family))),
+            &format!("--node-ip={}", commas(&addresses)),
         ],
     )?;
     let boot_id = files::read_text(host.root()?.join("proc/sys/kernel/random/boot_id"))?;
@@ -111,6 +113,15 @@ pub fn join(lab: &Lab, node: Node) -> Result<()> {
         let object = object.map_err(|error| error.to_string())?;
         if object["status"]["nodeInfo"]["bootID"] != boot_id.trim() {
             return Err("its kubelet has not reported since the boot".to_owned());
+        }
+        let reported = object["status"]["addresses"]
+            .as_array()
+            .into_iter()
+            .flatten();
+        let reported =
+            reported.filter_map(|entry| entry["address"].as_str()?.parse::<IpAddr>().ok());
+        if !reported.eq(addresses.iter().copied()) {
+            return Err("its kubelet has not reported its addresses".to_owned());
         }
         object["spec"]["podCIDRs"]
             .as_array()

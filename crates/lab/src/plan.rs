@@ -59,7 +59,15 @@ impl Host {
 
     /// The host's addresses, with the link's prefix lengths.
     pub(crate) fn networks(self, family: IpFamily) -> Vec<IpNet> {
-        let number = self.number();
+        Self::numbered(self.number(), family)
+    }
+
+    /// A Node's addresses after it has been given others: they end in 111 to 199.
+    pub(crate) fn spare_networks(self, family: IpFamily) -> Vec<IpNet> {
+        Self::numbered(self.number().saturating_add(100), family)
+    }
+
+    fn numbered(number: u8, family: IpFamily) -> Vec<IpNet> {
         // 198.18.0.11 pairs with ::11, so decimal digits become hexadecimal ones.
         let digits = u16::from(number);
         let last = ((digits / 100) << 8) | ((digits / 10 % 10) << 4) | (digits % 10);

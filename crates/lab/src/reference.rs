@@ -6,12 +6,12 @@ use ipnet::IpNet;
 use serde_json::json;
 
 use crate::error::Context;
-use crate::{Error, Host, IpFamily, Lab, Node, Result, files};
+use crate::{Error, IpFamily, KubeProxy, Lab, Node, Result, files};
 
 const BRIDGE_FILTER: &str = "/proc/sys/net/bridge/bridge-nf-call-iptables";
 
-pub fn check_kernel() -> Result<()> {
-    if Path::new(BRIDGE_FILTER).exists() {
+pub fn check_kernel(kube_proxy: KubeProxy) -> Result<()> {
+    if kube_proxy == KubeProxy::Off || Path::new(BRIDGE_FILTER).exists() {
         return Ok(());
     }
     Err(Error::Invalid(
@@ -36,7 +36,7 @@ pub fn connect(lab: &Lab, fresh: &[Node]) -> Result<()> {
         let (mut routes, mut forwarding) = (String::new(), String::new());
         for (peer, cidrs) in peers {
             let mac = tunnel_mac(*peer);
-            let address = Host::from(*peer).primary_address(lab.options.ip_family);
+            let address = lab.addresses(*peer)?[0];
             forwarding += &format!("fdb replace {mac} dev vxlan0 dst {address}\n");
             for cidr in cidrs {
                 let via = cidr.network();
@@ -72,13 +72,16 @@ fn set_up(lab: &Lab, node: Node, cidrs: &[IpNet]) -> Result<()> {
         ],
     );
     for (name, value) in sysctls.concat() {
-        namespace.sysctl(name, value)?;
+        if !name.starts_with("bridge/") || lab.options.kube_proxy != KubeProxy::Off {
+            namespace.sysctl(name, value)?;
+        }
     }
 
+    // The tunnel takes its family from this, and its source from the Node's address of the moment.
+    let any = family.pick("local 0.0.0.0", "local ::")[0];
     let mut script = format!(
-        "link add vxlan0 address {} mtu {mtu} up type vxlan id 1 local {} dev eth0 dstport 4789 nolearning\n",
+        "link add vxlan0 address {} mtu {mtu} up type vxlan id 1 {any} dev eth0 dstport 4789 nolearning\n",
         tunnel_mac(node),
-        Host::from(node).primary_address(family),
     );
     for cidr in cidrs {
         script += &format!("address add {} dev vxlan0\n", cidr.network());

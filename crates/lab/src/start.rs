@@ -27,7 +27,7 @@ pub fn start(site: Site, options: &Options, progress: Progress) -> Result<Lab> {
     let init = own_binary("seine-lab")?;
     match options.network {
         Network::Seine => own_binary("seine").and(own_binary("seine-cni")).map(drop)?,
-        Network::Reference => reference::check_kernel()?,
+        Network::Reference => reference::check_kernel(options.kube_proxy)?,
     }
     if site.destroy()? {
         progress("Removed the remains of an earlier lab");

@@ -3,8 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use ipnet::IpNet;
+
 use crate::machine::Machine;
-use crate::{Host, IpFamily, Lab, Namespace, Result};
+use crate::{Host, IpFamily, Lab, Namespace, Node, Result, files};
+
+/// On the disk of a Node that has its spare addresses.
+const RENUMBERED: &str = "etc/renumbered";
 
 fn switch(lab: &Lab) -> Machine {
     Machine::new(lab.site, "switch")
@@ -37,20 +42,53 @@ pub fn plug(lab: &Lab, host: Host) -> Result<()> {
         namespace.path(),
     ))?;
 
-    let mut script = String::from("link set lo up\nlink set eth0 up\n");
-    let gateways = Host::Outside.addresses(family);
-    for (network, gateway) in host.networks(family).into_iter().zip(gateways) {
+    if family != IpFamily::Ipv4 {
+        namespace.sysctl("ipv6/conf/all/disable_ipv6", 0)?;
+    }
+    namespace.ip(&format!(
+        "link set lo up\nlink set eth0 up\n{}",
+        addressing(lab, host)
+    ))
+}
+
+/// The `ip` commands that give `eth0` its addresses and routes.
+fn addressing(lab: &Lab, host: Host) -> String {
+    let mut script = String::new();
+    let gateways = Host::Outside.addresses(lab.options.ip_family);
+    for (network, gateway) in networks(lab, host).into_iter().zip(gateways) {
         let nodad = if gateway.is_ipv6() { "nodad" } else { "" };
         script += &format!("address add {network} dev eth0 {nodad}\n");
         // `outside` forwards nothing, so the default route ends there.
         if host != Host::Outside {
-            script += &format!("route add default via {gateway}\n");
+            script += &format!("route replace default via {gateway}\n");
         }
     }
-    if family != IpFamily::Ipv4 {
-        namespace.sysctl("ipv6/conf/all/disable_ipv6", 0)?;
+    script
+}
+
+/// The addresses that a host has now.
+pub fn networks(lab: &Lab, host: Host) -> Vec<IpNet> {
+    if lab.machine(host).disk(RENUMBERED).exists() {
+        host.spare_networks(lab.options.ip_family)
+    } else {
+        host.networks(lab.options.ip_family)
     }
-    namespace.ip(&script)
+}
+
+/// Swaps a running Node's addresses for its spare ones, or back.
+pub fn renumber(lab: &Lab, node: Node) -> Result<()> {
+    let namespace = lab.machine(node).namespace()?;
+    let mut script = String::new();
+    for network in networks(lab, node.into()) {
+        script += &format!("address delete {network} dev eth0\n");
+    }
+    let marker = lab.machine(node).disk(RENUMBERED);
+    if marker.exists() {
+        files::remove_tree(&marker)?;
+    } else {
+        files::create_dir(&marker)?;
+    }
+    namespace.ip(&(script + &addressing(lab, node.into())))
 }
 
 /// A new namespace copies the machine's IPv4 settings, which would make labs differ.

@@ -192,8 +192,8 @@ fn cluster_paths(lab: &Lab, workload: &Workload, carrier: Carrier) -> Result<Vec
     ])?;
     let mut paths = Vec::new();
     for (server, direct, balanced) in [
-        (near, Route::SameNodePodIp, Route::SameNodeClusterIp),
-        (far, Route::AcrossNodesPodIp, Route::AcrossNodesClusterIp),
+        (near, Route::SameNodePod, Route::SameNodeService),
+        (far, Route::AcrossNodesPod, Route::AcrossNodesService),
     ] {
         let own = server.addresses[0];
         let cluster_ip = workload.service(&server.name, &[SERVICE_PORT])?[0];

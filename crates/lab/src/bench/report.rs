@@ -18,19 +18,19 @@ pub enum Carrier {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Route {
-    SameNodePodIp,
-    SameNodeClusterIp,
-    AcrossNodesPodIp,
-    AcrossNodesClusterIp,
+    SameNodePod,
+    SameNodeService,
+    AcrossNodesPod,
+    AcrossNodesService,
 }
 
 impl Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
-            Self::SameNodePodIp => "one Node, Pod IP",
-            Self::SameNodeClusterIp => "one Node, ClusterIP",
-            Self::AcrossNodesPodIp => "two Nodes, Pod IP",
-            Self::AcrossNodesClusterIp => "two Nodes, ClusterIP",
+            Self::SameNodePod => "one Node, Pod IP",
+            Self::SameNodeService => "one Node, ClusterIP",
+            Self::AcrossNodesPod => "two Nodes, Pod IP",
+            Self::AcrossNodesService => "two Nodes, ClusterIP",
         })
     }
 }
@@ -197,7 +197,7 @@ mod tests {
     #[test]
     fn a_slow_round_cancels_out_of_the_ratios() {
         let mut samples = Samples::default();
-        let route = Some(Route::SameNodeClusterIp);
+        let route = Some(Route::SameNodeService);
         for speed in [1.0, 0.25, 2.0] {
             samples.push(Measure::Exchanges, Carrier::Veth, None, 100.0 * speed);
             samples.push(Measure::Exchanges, Carrier::Seine, route, 75.0 * speed);
