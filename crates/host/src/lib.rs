@@ -1,1 +1,28 @@
-//! The Node's own network stack: links, routes and nftables.
+//! The Node's own network stack: links, routes, sysctls and the firewall.
+//!
+//! [`Host`] writes, [`Observer`] reads, and [`Monitor`] says when to look again. Each works in the
+//! network namespace of the thread that opened it, whichever thread uses it later.
+
+mod error;
+mod ethtool;
+mod firewall;
+mod forwarding;
+mod gateway;
+mod host;
+mod links;
+mod mode;
+mod monitor;
+mod netlink;
+mod netns;
+mod observer;
+mod peers;
+mod pod;
+mod routes;
+mod sysctl;
+mod transport;
+mod tunnel;
+
+pub use error::Error;
+pub use host::Host;
+pub use monitor::{Drift, Monitor};
+pub use observer::Observer;

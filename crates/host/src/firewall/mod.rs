@@ -1,0 +1,19 @@
+//! Seine's nftables table, and its accepts in iptables' FORWARD chain.
+//!
+//! Writes go through the `nft` and `iptables` programs. Reads go straight to the kernel and ask
+//! only for what is ours, so they stay cheap beside a kube-proxy with thousands of Services.
+
+mod forward;
+mod legacy;
+mod nftables;
+mod peer_sets;
+mod program;
+mod script;
+mod table;
+mod watch;
+
+pub use forward::ensure_forward_accepts;
+pub use nftables::Nftables;
+pub use peer_sets::overlap;
+pub use table::Table;
+pub use watch::Watch;

@@ -1,0 +1,126 @@
+//! The writer of rows to the Node's own stack.
+
+use std::sync::Arc;
+
+use seine_model::{DesiredState, Failure, Kind, PodLink, RowKey, WriteError, Writer};
+
+use crate::firewall::{self, Nftables, Table};
+use crate::mode::Mode;
+use crate::netlink::Rtnetlink;
+use crate::netns::Netns;
+use crate::{Error, forwarding, gateway, peers, pod, tunnel};
+
+/// Makes the Node's links, routes, sysctls and firewall match the Node, Peer and Pod rows.
+#[derive(Debug)]
+pub struct Host {
+    netns: Arc<Netns>,
+    netlink: Rtnetlink,
+    nftables: Nftables,
+    table: Table,
+}
+
+impl Host {
+    /// Changes nothing yet.
+    pub fn open() -> Result<Self, Error> {
+        Ok(Self {
+            netns: Arc::new(Netns::current()?),
+            netlink: Rtnetlink::open()?,
+            nftables: Nftables::open()?,
+            table: Table::open()?,
+        })
+    }
+
+    fn in_netns<T: Send>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T, Error> + Send,
+    ) -> Result<T, Error> {
+        Arc::clone(&self.netns).run(|| work(self))
+    }
+
+    fn ensure_node(&mut self, mode: Mode, state: &DesiredState) -> Result<(), Error> {
+        let node = state.node.as_ref().ok_or(Error::NoNode)?;
+        // If the links cannot be had, the firewall stays as it is, to suit the ones that are there.
+        gateway::ensure(&mut self.netlink, mode, node)?;
+        tunnel::ensure(&mut self.netlink, mode, node)?;
+        // The table comes after iptables because the monitor takes a new table as the sign that the
+        // whole firewall was written. It is needed even if iptables fails.
+        let accepted = firewall::ensure_forward_accepts(&mut self.nftables, mode, node);
+        let known = state.peers.iter().map(|(cidr, peer)| (*cidr, *peer));
+        let known = known.filter(|(cidr, peer)| peers::admit(node, *cidr, *peer).is_ok());
+        self.table.ensure(mode, node, known)?;
+        forwarding::ensure(&mut self.netlink, mode, node)?;
+        accepted
+    }
+
+    fn write_pod(&mut self, state: &DesiredState, link: PodLink) -> Result<(), Error> {
+        let Some(row) = state.pods.get(&link) else {
+            return self.netlink.delete_link(&link.to_string());
+        };
+        let node = state.node.as_ref().ok_or(Error::NoNode)?;
+        pod::ensure(&mut self.netlink, &self.netns, node, link, row)
+    }
+
+    fn write(&mut self, state: &DesiredState, rows: &[RowKey]) -> Vec<Failure> {
+        let mut failures = Vec::new();
+        let mut cidrs = Vec::new();
+        for &row in rows {
+            let written = match row {
+                RowKey::Node => self.ensure_node(Mode::Write, state),
+                RowKey::Pod(link) => self.write_pod(state, link),
+                RowKey::Peer(cidr) => {
+                    cidrs.push(cidr);
+                    continue;
+                }
+                RowKey::Service(_) => continue,
+            };
+            failures.extend(written.err().map(|error| failure(row, &error)));
+        }
+        if !cidrs.is_empty() {
+            let fail = |cidr, error: &Error| failure(RowKey::Peer(cidr), error);
+            match peers::apply(&mut self.netlink, &mut self.table, state, &cidrs) {
+                Ok(errors) => failures.extend(errors.iter().map(|(c, error)| fail(*c, error))),
+                Err(error) => failures.extend(cidrs.iter().map(|cidr| fail(*cidr, &error))),
+            }
+        }
+        failures
+    }
+
+    fn compare(&mut self, state: &DesiredState, kind: Kind) -> Result<Vec<RowKey>, Error> {
+        Ok(match kind {
+            Kind::Node => match self.ensure_node(Mode::Compare, state) {
+                Ok(()) | Err(Error::NoNode) => Vec::new(),
+                // If it is more than drift, the write will meet it too, and report it.
+                Err(reason) => {
+                    tracing::debug!(%reason, "the Node row needs writing");
+                    vec![RowKey::Node]
+                }
+            },
+            Kind::Peer => {
+                let dirty = peers::resync(&mut self.netlink, &mut self.table, state)?;
+                dirty.into_iter().map(RowKey::Peer).collect()
+            }
+            Kind::Pod => {
+                let links = pod::list(&mut self.netlink)?.into_keys();
+                let rows = links.map(RowKey::Pod);
+                rows.filter(|row| !state.contains(row)).collect()
+            }
+            Kind::Service => Vec::new(),
+        })
+    }
+}
+
+fn failure(row: RowKey, error: &Error) -> Failure {
+    let error = error.into();
+    Failure { row, error }
+}
+
+impl Writer for Host {
+    fn apply(&mut self, state: &DesiredState, rows: &[RowKey]) -> Vec<Failure> {
+        self.in_netns(|host| Ok(host.write(state, rows)))
+            .unwrap_or_else(|error| rows.iter().map(|row| failure(*row, &error)).collect())
+    }
+
+    fn resync(&mut self, state: &DesiredState, kind: Kind) -> Result<Vec<RowKey>, WriteError> {
+        Ok(self.in_netns(|host| host.compare(state, kind))?)
+    }
+}
