@@ -1,1 +1,64 @@
-//! The datapath interface, and the behavioural suite that every backend passes.
+//! The datapath interface.
+//!
+//! A datapath is the switch between a Node's Pods, its gateway and its tunnel, whose links the host
+//! makes (see [`seine_model::wiring`]). It is given state, never commands. For each packet it does,
+//! in this order: source check, connection lookup, Service translation, forwarding.
+//!
+//! What it installs outlives the process, and the next one adopts it without losing a packet.
+
+mod counters;
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use seine_model::{WriteError, Writer};
+
+pub use counters::{Counters, DropReason, Table, TableUse};
+
+pub trait Datapath: Writer + Send {
+    /// Frees the connections that have ended or timed out. Called every few seconds.
+    ///
+    /// Forwarding never depends on this: a datapath keeps working while no agent runs.
+    fn expire(&mut self) -> Result<(), WriteError>;
+
+    /// The use of the connection table is as of the last [`Self::expire`].
+    fn counters(&self) -> Result<Counters, WriteError>;
+
+    fn connections(&self) -> Result<Vec<Connection>, WriteError>;
+}
+
+/// What an operator may set on any datapath's connection table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ConnectionLimits {
+    pub capacity: u32,
+    /// How long an established TCP connection or SCTP association is kept without a packet.
+    pub tcp_idle: Duration,
+    /// The same for a lasting flow of UDP or any other protocol.
+    pub udp_idle: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Connection {
+    /// The number in the IP header. Ports are zero for a protocol that has none.
+    pub protocol: u8,
+    /// As the client sent it.
+    pub dialled: Ends,
+    /// As the server receives it.
+    pub delivered: Ends,
+    pub state: ConnectionState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ends {
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ConnectionState {
+    /// Unanswered, or a brief exchange of datagrams.
+    Opening,
+    /// Never given up to make room for another.
+    Established,
+    Closed,
+}

@@ -1,1 +1,153 @@
-//! The eBPF datapath.
+//! The eBPF datapath: fixed programs on each link's ingress, driven by maps that hold the rows.
+//!
+//! The programs are attached with tc and the maps are pinned, so both outlive the agent.
+
+mod connections;
+mod encode;
+mod error;
+mod map;
+mod node;
+mod peers;
+mod pins;
+mod pods;
+mod programs;
+mod services;
+
+#[allow(
+    clippy::all,
+    clippy::restriction,
+    unsafe_op_in_unsafe_fn,
+    unused_qualifications
+)]
+mod skeleton {
+    include!(concat!(env!("OUT_DIR"), "/switch.rs"));
+}
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use seine_datapath::{Connection, ConnectionLimits, Counters, Datapath, Table};
+use seine_model::{DesiredState, Failure, Kind, NodeNetwork, RowKey, WriteError, Writer};
+
+use crate::connections::Connections;
+pub use crate::error::Error;
+use crate::node::Node;
+use crate::peers::Peers;
+use crate::pins::{Pins, Retiring};
+use crate::pods::Pods;
+use crate::programs::Programs;
+use crate::services::Services;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Options {
+    /// Where the BPF file system is. One is mounted there if none is.
+    pub bpffs: PathBuf,
+    pub connections: ConnectionLimits,
+    pub max_services: u32,
+    pub max_endpoints: u32,
+}
+
+pub struct Ebpf {
+    programs: Programs,
+    node: Node,
+    peers: Peers,
+    pods: Pods,
+    services: Services,
+    connections: Connections,
+    /// Maps of another capacity, which an earlier agent's programs use until ours replace them.
+    retiring: Retiring,
+}
+
+impl Ebpf {
+    /// Adopts the pinned maps and loads the programs. Nothing is attached until rows are applied.
+    pub fn open(options: &Options) -> Result<Self, Error> {
+        let pins = Pins::open(&options.bpffs)?;
+        let programs = Programs::load(options, &pins)?;
+        let maps = programs.maps();
+        let retiring = pins.other_than(programs.object())?;
+        Ok(Self {
+            node: Node::open(maps)?,
+            peers: Peers::open(maps)?,
+            pods: Pods::open(maps)?,
+            services: Services::open(maps, options, &retiring)?,
+            connections: Connections::open(maps)?,
+            programs,
+            retiring,
+        })
+    }
+
+    /// Also replaces an earlier agent's programs, on all links together, because programs that use
+    /// different connection tables cannot carry one connection between them.
+    fn write_node(&mut self, network: &NodeNetwork) -> Result<(), Error> {
+        self.connections
+            .import(&mut self.programs, &self.retiring)?;
+        self.node.write(network, &self.programs)?;
+        self.pods.attach_all(&self.programs)?;
+        // Again, for those that were opened in the old table meanwhile.
+        self.connections
+            .import(&mut self.programs, &self.retiring)?;
+        self.retiring.unpin()
+    }
+
+    fn write(&mut self, state: &DesiredState, row: &RowKey) -> Result<(), Error> {
+        match row {
+            RowKey::Node => state
+                .node
+                .as_ref()
+                .map_or(Ok(()), |network| self.write_node(network)),
+            RowKey::Peer(cidr) => self.peers.write(*cidr, state),
+            RowKey::Pod(link) => self.pods.write(*link, state.pods.get(link), &self.programs),
+            RowKey::Service(frontend) => {
+                self.services.write(*frontend, state.services.get(frontend))
+            }
+        }
+    }
+}
+
+impl Writer for Ebpf {
+    fn apply(&mut self, state: &DesiredState, rows: &[RowKey]) -> Vec<Failure> {
+        let results: Vec<_> = rows.iter().map(|row| self.write(state, row)).collect();
+        let announced = self.node.raise_epoch().map_err(WriteError::from);
+        let failure = |(row, result): (&RowKey, Result<(), Error>)| {
+            let error = result
+                .map_err(WriteError::from)
+                .and(announced.clone())
+                .err()?;
+            Some(Failure { row: *row, error })
+        };
+        rows.iter().zip(results).filter_map(failure).collect()
+    }
+
+    fn resync(&mut self, state: &DesiredState, kind: Kind) -> Result<Vec<RowKey>, WriteError> {
+        let rows = match kind {
+            Kind::Node => self.node.resync(state, &self.programs),
+            Kind::Peer => self.peers.resync(state),
+            Kind::Pod => self.pods.resync(state, &self.programs),
+            Kind::Service => self.services.resync(state),
+        }?;
+        // For the leftovers, and for a change that an earlier agent died before announcing.
+        self.node.raise_epoch()?;
+        Ok(rows)
+    }
+}
+
+impl Datapath for Ebpf {
+    fn expire(&mut self) -> Result<(), WriteError> {
+        Ok(self.connections.sweep(&mut self.programs)?)
+    }
+
+    fn counters(&self) -> Result<Counters, WriteError> {
+        Ok(Counters {
+            drops: self.programs.drops()?,
+            tables: BTreeMap::from([
+                (Table::Connections, self.connections.table_use()),
+                (Table::Services, self.services.frontend_use()),
+                (Table::Endpoints, self.services.endpoint_use()),
+            ]),
+        })
+    }
+
+    fn connections(&self) -> Result<Vec<Connection>, WriteError> {
+        Ok(self.connections.list()?)
+    }
+}

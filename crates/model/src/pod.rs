@@ -15,6 +15,8 @@ pub struct PodLink([u8; 5]);
 
 impl PodLink {
     const PREFIX: &str = "seine";
+    /// Unicast, and locally administered.
+    const MAC_PREFIX: u8 = 0x0a;
 
     pub fn new(id: [u8; 5]) -> Self {
         Self(id)
@@ -31,7 +33,13 @@ impl PodLink {
     /// The hardware address of the Pod's own end.
     pub fn pod_mac(self) -> MacAddr {
         let [a, b, c, d, e] = self.0;
-        MacAddr([0x0a, a, b, c, d, e])
+        MacAddr([Self::MAC_PREFIX, a, b, c, d, e])
+    }
+
+    /// The inverse of [`Self::pod_mac`].
+    pub fn from_pod_mac(mac: MacAddr) -> Option<Self> {
+        let [prefix, id @ ..] = mac.0;
+        (prefix == Self::MAC_PREFIX).then_some(Self(id))
     }
 }
 

@@ -1,0 +1,67 @@
+/* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
+/* The maps, and the constants that the agent sets before it loads the programs. */
+#pragma once
+
+#include <linux/bpf.h>
+#include <stdbool.h>
+
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+#include "types.h"
+
+/* A global function is verified once and alone, which keeps loops around it cheap to verify. In
+ * return it must treat each pointer argument as possibly null.
+ */
+#define __verified_alone __noinline
+
+#define READ_ONCE(field) (*(volatile typeof(field) *)&(field))
+
+const volatile __u32 connection_capacity = 1;
+const volatile __u32 tcp_idle_seconds;
+const volatile __u32 udp_idle_seconds;
+const volatile __u32 tunnel_vni;
+const volatile __u8 gateway_mac[6];
+const volatile __u8 port_mac[6];
+
+#define MAP(name, kind, key_type, value_type, entries, flags) \
+	struct {                                              \
+		__uint(type, BPF_MAP_TYPE_##kind);            \
+		__type(key, key_type);                        \
+		__type(value, value_type);                    \
+		__uint(max_entries, entries);                 \
+		__uint(map_flags, flags);                     \
+	} name SEC(".maps")
+
+#define SET_BY_AGENT 1
+
+/* Written by the agent. */
+MAP(node, ARRAY, __u32, struct node_settings, 1, 0);
+MAP(pods, HASH, struct addr, struct pod, 8192, BPF_F_NO_PREALLOC);
+MAP(peers, LPM_TRIE, struct prefix, struct addr, 65536, BPF_F_NO_PREALLOC);
+MAP(peer_nodes, HASH, struct addr, __u8, 32768, BPF_F_NO_PREALLOC);
+MAP(services, HASH, struct frontend, struct service, SET_BY_AGENT, BPF_F_NO_PREALLOC);
+MAP(endpoints, HASH, struct endpoint_key, struct endpoint, SET_BY_AGENT, BPF_F_NO_PREALLOC);
+
+/* Written by the programs. */
+MAP(connections, ARRAY, __u32, struct connection, SET_BY_AGENT, 0);
+MAP(flows, HASH, struct flow, __u32, SET_BY_AGENT, BPF_F_NO_PREALLOC);
+MAP(affinities, LRU_HASH, struct affinity_key, struct affinity, 65536, 0);
+MAP(datagrams, LRU_HASH, struct datagram_key, struct datagram, 8192, 0);
+MAP(fragments, ARRAY, __u32, struct held_fragment, HELD_FRAGMENTS, 0);
+MAP(cursors, ARRAY, __u32, struct cursors, 1, 0);
+MAP(drops, PERCPU_ARRAY, __u32, __u64, DROP_REASON_ROOM, 0);
+
+/* No map has these types, so nothing else puts them into the object for the agent. */
+const enum drop_reason *const shared_drop_reason;
+const enum slot_phase *const shared_slot_phase;
+
+static __always_inline void *array_at(void *map, __u32 index)
+{
+	return bpf_map_lookup_elem(map, &index);
+}
+
+static __always_inline __u32 now_seconds(void)
+{
+	return bpf_ktime_get_coarse_ns() / 1000000000;
+}

@@ -1,0 +1,158 @@
+/* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
+/* Which link an address is behind, and sending a packet out of a link. */
+#pragma once
+
+#include <linux/if_ether.h>
+
+#include "address.h"
+#include "drop.h"
+
+#define PACKET_HOST 0
+#define TUNNEL_TTL 64
+
+static __always_inline bool is_pod_link(__u32 link)
+{
+	return link != LINK_GATEWAY && link != LINK_TUNNEL;
+}
+
+/* The Pod that owns a flow's source, if the flow arrives on that Pod's link. */
+static __always_inline struct pod *sending_pod(const struct flow *flow)
+{
+	struct pod *pod = bpf_map_lookup_elem(&pods, &flow->src);
+
+	return pod && pod->ifindex == flow->link ? pod : NULL;
+}
+
+static __always_inline bool is_spoofed(const struct flow *flow)
+{
+	return is_pod_link(flow->link) && !sending_pod(flow);
+}
+
+static __always_inline struct addr *node_of(const struct addr *address)
+{
+	struct prefix key = { .length = 128, .addr = *address };
+
+	return bpf_map_lookup_elem(&peers, &key);
+}
+
+/* Completes `hop` for its flow's destination, for a packet that came in on `from`. */
+__verified_alone int route(struct hop *hop, __u32 from)
+{
+	struct node_settings *settings = array_at(&node, 0);
+	const struct addr *peer;
+	struct pod *pod;
+
+	if (!hop || !settings)
+		return DROP_INTERNAL;
+	pod = bpf_map_lookup_elem(&pods, &hop->flow.dst);
+	if (pod) {
+		hop->flow.link = pod->ifindex;
+		copy_mac(hop->mac, pod->mac);
+		return 0;
+	}
+	copy_mac(hop->mac, gateway_mac);
+	hop->flow.link = LINK_GATEWAY;
+	/* A peer may reach this Node's gateway address, but not use the Node as a router. */
+	if (from == LINK_TUNNEL)
+		return same_addr(&hop->flow.dst, of_family(settings->gateway, &hop->flow.dst)) ?
+			       0 :
+			       DROP_NO_ROUTE;
+	peer = node_of(&hop->flow.dst);
+	if (peer) {
+		hop->flow.link = LINK_TUNNEL;
+		hop->node = *peer;
+		return 0;
+	}
+	return from == LINK_GATEWAY ? DROP_NO_ROUTE : 0;
+}
+
+/* Finds the Node that sent a tunnel packet. Only known Nodes may, and only to our own address. */
+static __always_inline int tunnel_sender(struct __sk_buff *skb, struct addr *sender)
+{
+	struct node_settings *settings = array_at(&node, 0);
+	struct bpf_tunnel_key key;
+	struct addr local;
+
+	if (!bpf_skb_get_tunnel_key(skb, &key, sizeof(key), 0)) {
+		*sender = from_ipv4(bpf_htonl(key.remote_ipv4));
+		local = from_ipv4(bpf_htonl(key.local_ipv4));
+	} else if (!bpf_skb_get_tunnel_key(skb, &key, sizeof(key), BPF_F_TUNINFO_IPV6)) {
+		__builtin_memcpy(sender, key.remote_ipv6, sizeof(*sender));
+		__builtin_memcpy(&local, key.local_ipv6, sizeof(local));
+	} else {
+		return DROP_UNKNOWN_TUNNEL_PEER;
+	}
+	if (!settings || key.tunnel_id != tunnel_vni ||
+	    !same_addr(&local, of_family(settings->transport, &local)) ||
+	    !bpf_map_lookup_elem(&peer_nodes, sender))
+		return DROP_UNKNOWN_TUNNEL_PEER;
+	return 0;
+}
+
+static __always_inline long set_tunnel(struct __sk_buff *skb, const struct node_settings *settings,
+				       const struct addr *peer)
+{
+	struct bpf_tunnel_key key;
+	__u64 flags;
+
+	__builtin_memset(&key, 0, sizeof(key));
+	key.tunnel_id = tunnel_vni;
+	key.tunnel_ttl = TUNNEL_TTL;
+	if (is_ipv6(peer)) {
+		__builtin_memcpy(key.remote_ipv6, peer, sizeof(*peer));
+		__builtin_memcpy(key.local_ipv6, &settings->transport[1], sizeof(*peer));
+		flags = BPF_F_TUNINFO_IPV6;
+	} else {
+		key.remote_ipv4 = bpf_ntohl(peer->word[3]);
+		key.local_ipv4 = bpf_ntohl(settings->transport[0].word[3]);
+		flags = settings->tunnel_checksum ? 0 : BPF_F_ZERO_CSUM_TX;
+	}
+	return bpf_skb_set_tunnel_key(skb, &key, sizeof(key), flags);
+}
+
+/* Straight into the Pod's namespace, without a second pass through the receive queue. */
+static __always_inline int send_to_pod(struct __sk_buff *skb, __u32 ifindex)
+{
+	bpf_skb_change_type(skb, PACKET_HOST);
+	return bpf_redirect_peer(ifindex, 0);
+}
+
+enum send_mode {
+	SEND_PACKET,
+	SEND_COPY, /* the packet stays with the program */
+};
+
+/* Returns the program's verdict. */
+__verified_alone int send(struct __sk_buff *skb, const struct hop *hop, enum send_mode mode)
+{
+	struct node_settings *settings = array_at(&node, 0);
+	__u8 macs[2 * ETH_ALEN];
+	__u32 ifindex;
+	__u64 flags = 0;
+
+	if (!hop || !settings)
+		return drop(DROP_INTERNAL);
+	ifindex = hop->flow.link;
+	copy_mac(macs, hop->mac);
+	copy_mac(macs + ETH_ALEN, ifindex == LINK_GATEWAY ? port_mac : gateway_mac);
+	if (bpf_skb_store_bytes(skb, 0, macs, sizeof(macs), 0))
+		return drop(DROP_INTERNAL);
+	/* A mark means nothing in a Pod, and would be misread on the tunnel's outer packet. */
+	skb->mark = 0;
+
+	if (ifindex == LINK_GATEWAY) {
+		ifindex = settings->gateway_ifindex;
+		flags = BPF_F_INGRESS;
+	} else if (ifindex == LINK_TUNNEL) {
+		ifindex = settings->tunnel_ifindex;
+		if (!ifindex)
+			return drop(DROP_NO_ROUTE);
+		if (set_tunnel(skb, settings, &hop->node))
+			return drop(DROP_INTERNAL);
+	} else if (mode == SEND_PACKET) {
+		return send_to_pod(skb, ifindex);
+	}
+	if (mode == SEND_PACKET)
+		return bpf_redirect(ifindex, flags);
+	return bpf_clone_redirect(skb, ifindex, flags) ? drop(DROP_INTERNAL) : TC_ACT_STOLEN;
+}

@@ -1,0 +1,96 @@
+/* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
+/* The switch: one program on the ingress of each kind of link, and the path that they share. */
+#include "connection.h"
+#include "fragment.h"
+#include "icmp_error.h"
+#include "neighbour.h"
+#include "refuse.h"
+#include "upkeep.h"
+
+static __always_inline int track(const struct packet *p, struct hop *hop)
+{
+	const struct node_settings *settings = array_at(&node, 0);
+	__u32 epoch;
+	int result;
+
+	if (!settings)
+		return DROP_INTERNAL;
+	/* Read before any other map, so that a change made after it is noticed by the next packet. */
+	epoch = READ_ONCE(settings->epoch);
+	result = continue_connection(p, hop, epoch);
+	if (result != UNTRACKED)
+		return result;
+	result = open_connection(p, hop, epoch);
+	/* Another CPU may have opened it first, as with two DNS queries from one socket. */
+	if ((result == DROP_NO_CONNECTION || result == DROP_NO_SOURCE_PORT) &&
+	    !continue_connection(p, hop, epoch))
+		return 0;
+	return result;
+}
+
+static __always_inline int forward(struct __sk_buff *skb, __u32 link, struct hop *hop)
+{
+	struct packet p = { .flow.link = link };
+	int result = parse_packet(skb, &p);
+
+	if (result)
+		return drop(result);
+	if (p.kind == PACKET_SOLICITATION && is_pod_link(link))
+		return answer_solicitation(skb, &p);
+	if (!is_routable(&p.flow.dst))
+		return drop(DROP_NOT_UNICAST);
+
+	if (p.kind == PACKET_PLAIN)
+		result = track(&p, hop);
+	else if (p.kind == PACKET_LATER_FRAGMENT)
+		result = follow_first_fragment(skb, &p, hop);
+	else if (p.kind == PACKET_ICMP_ERROR)
+		result = relate_icmp_error(skb, &p, hop);
+	else
+		result = DROP_NOT_UNICAST;
+
+	switch (result = result ?: rewrite(skb, &p, &hop->flow)) {
+	case 0:
+		break;
+	case FRAGMENT_HELD:
+		return TC_ACT_STOLEN;
+	case REFUSE_EMPTY_SERVICE:
+		return refuse(skb, &p, DROP_NO_ENDPOINT);
+	case REFUSE_LOST_CONNECTION:
+		return refuse(skb, &p, DROP_NO_CONNECTION);
+	default:
+		return drop(result);
+	}
+	if (p.more_fragments && p.kind != PACKET_LATER_FRAGMENT)
+		return send_first_fragment(skb, &p, hop);
+	return send(skb, hop, SEND_PACKET);
+}
+
+SEC("tc")
+int from_pod(struct __sk_buff *skb)
+{
+	struct hop hop = {};
+
+	if (skb->protocol == bpf_htons(ETH_P_ARP))
+		return answer_arp(skb);
+	return forward(skb, skb->ifindex, &hop);
+}
+
+SEC("tc")
+int from_gateway(struct __sk_buff *skb)
+{
+	struct hop hop = {};
+
+	return forward(skb, LINK_GATEWAY, &hop);
+}
+
+SEC("tc")
+int from_tunnel(struct __sk_buff *skb)
+{
+	struct hop hop = {};
+	int reason = tunnel_sender(skb, &hop.node);
+
+	return reason ? drop(reason) : forward(skb, LINK_TUNNEL, &hop);
+}
+
+char LICENSE[] SEC("license") = "Dual BSD/GPL";

@@ -1,0 +1,217 @@
+/* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
+/* Where connections are kept.
+ *
+ * `connections` is a ring of slots, and `flows` leads from each of a connection's two flows to its
+ * slot. A new connection takes the next slot, evicting what has ended. So the table needs no agent
+ * to stay usable, and unlike an LRU map it never evicts a quiet connection for a busy one.
+ *
+ * A slot changes hands by compare-and-swap on its version. Readers take no lock: they copy what
+ * they need, then check that the slot is still theirs.
+ */
+#pragma once
+
+#include <linux/errno.h>
+
+#include "packet.h"
+
+#define NEXT_GENERATION (SLOT_PHASE_MASK + 1)
+/* With nine slots in ten established, one new connection in a thousand finds no room. */
+#define PROBES 64
+#define PORT_ATTEMPTS 64
+
+/* A value of `flows`. */
+static __always_inline __u32 side_id(__u32 slot, __u32 side)
+{
+	return slot << 1 | side;
+}
+
+static __always_inline __u32 in_phase(__u32 version, enum slot_phase phase)
+{
+	return (version & ~SLOT_PHASE_MASK) | phase;
+}
+
+static __always_inline bool swap_version(struct connection *c, __u32 from, __u32 to)
+{
+	return __sync_val_compare_and_swap(&c->version, from, to) == from;
+}
+
+static __always_inline bool is_expired(const struct connection *c, __u32 now)
+{
+	return c->expires < now;
+}
+
+/* Makes a slot busy, and the caller's, if it is still live at this version. */
+static __always_inline bool seize(struct connection *c, __u32 version)
+{
+	return swap_version(c, in_phase(version, SLOT_LIVE), in_phase(version + NEXT_GENERATION, SLOT_BUSY));
+}
+
+/* Ends a connection, and leaves its slot busy. */
+static __always_inline bool evict(struct connection *c, __u32 version)
+{
+	if (!seize(c, version))
+		return false;
+	bpf_map_delete_elem(&flows, &c->side[CLIENT].flow);
+	bpf_map_delete_elem(&flows, &c->side[SERVER].flow);
+	return true;
+}
+
+static __always_inline void release_slot(struct connection *c)
+{
+	__u32 version = c->version;
+
+	swap_version(c, version, in_phase(version, SLOT_FREE));
+}
+
+static __always_inline void remove_connection(struct connection *c, __u32 version)
+{
+	if (evict(c, version))
+		release_slot(c);
+}
+
+__verified_alone int try_slot(__u32 slot, __u32 now, __u32 desperate)
+{
+	struct connection *c = array_at(&connections, slot);
+	__u32 version;
+
+	if (!c)
+		return false;
+	version = READ_ONCE(c->version);
+	if ((version & SLOT_PHASE_MASK) == SLOT_FREE)
+		return swap_version(c, version, in_phase(version, SLOT_BUSY));
+	if (c->closed || is_expired(c, now) || (desperate && !c->established))
+		return evict(c, version);
+	return false;
+}
+
+/* Returns a slot that is now busy, or -1. */
+__verified_alone int claim_slot(__u32 now)
+{
+	struct cursors *cursor = array_at(&cursors, 0);
+	__u32 slot;
+
+	if (!cursor)
+		return -1;
+	slot = __sync_fetch_and_add(&cursor->connection, 1);
+	for (int probe = 0; probe < PROBES; probe++) {
+		slot %= connection_capacity;
+		if (try_slot(slot, now, probe >= PROBES / 2))
+			return slot;
+		/* Not the next one: long-lived connections are often neighbours. */
+		slot = bpf_get_prandom_u32();
+	}
+	return -1;
+}
+
+/* A connection, as one of its flows finds it. */
+struct match {
+	struct connection *connection;
+	struct side *sender;
+	struct side *receiver;
+	__u32 version;
+};
+
+/* Finds the connection of a flow. One that has expired is removed instead. */
+static __always_inline bool find_connection(const struct flow *flow, __u32 now, struct match *m)
+{
+	const __u32 *found = bpf_map_lookup_elem(&flows, flow);
+	struct connection *c;
+	__u32 id;
+
+	if (!found)
+		return false;
+	id = READ_ONCE(*found);
+	c = array_at(&connections, id >> 1);
+	if (!c)
+		return false;
+	m->connection = c;
+	m->version = READ_ONCE(c->version);
+	m->sender = &c->side[id & 1];
+	m->receiver = &c->side[~id & 1];
+	if ((m->version & SLOT_PHASE_MASK) == SLOT_BUSY)
+		return false;
+	if ((m->version & SLOT_PHASE_MASK) == SLOT_FREE || !same_flow(&m->sender->flow, flow)) {
+		/* An entry that an eviction failed to delete would block its flow for ever. */
+		found = bpf_map_lookup_elem(&flows, flow);
+		if (found && *found == id)
+			bpf_map_delete_elem(&flows, flow);
+		return false;
+	}
+	if (is_expired(c, now)) {
+		remove_connection(c, m->version);
+		return false;
+	}
+	return true;
+}
+
+/* Fills `hop` for the matched packet. Fails if the slot changed hands meanwhile. */
+static __always_inline bool follow_connection(const struct match *m, struct hop *hop)
+{
+	reverse_flow(&hop->flow, &m->receiver->flow);
+	hop->node = m->connection->node;
+	__builtin_memcpy(hop->mac, m->receiver->mac, sizeof(hop->mac));
+	barrier();
+	return READ_ONCE(m->connection->version) == m->version;
+}
+
+/* Returns 0, -EEXIST where a connection that has not expired has the flow, or another error. */
+__verified_alone int add_flow(const struct flow *flow, __u32 id, __u32 now)
+{
+	struct match other;
+	int error;
+
+	if (!flow)
+		return -EINVAL;
+	error = bpf_map_update_elem(&flows, flow, &id, BPF_NOEXIST);
+	if (error == -EEXIST && !find_connection(flow, now, &other))
+		error = bpf_map_update_elem(&flows, flow, &id, BPF_NOEXIST);
+	return error;
+}
+
+/* Servers may trust a port below 1024, so none crosses that line. */
+static __always_inline __be16 another_port(__be16 port)
+{
+	__u32 random = bpf_get_prandom_u32();
+
+	return bpf_htons(bpf_ntohs(port) < 1024 ? 512 + random % 512 : 1024 + random % (65536 - 1024));
+}
+
+/* Makes a filled, busy slot live, or frees it.
+ *
+ * Two connections may differ only before translation, as when one socket address dials two Services
+ * with one backend. Their replies could not be told apart, so the later gets another source port,
+ * if `port_attempts` is more than 1. DROP_NO_CONNECTION means that the client's flow is taken.
+ */
+__verified_alone int publish_slot(__u32 slot, __u32 now, __u32 port_attempts)
+{
+	struct connection *c = array_at(&connections, slot);
+	int error = -EEXIST;
+	struct flow *reply;
+	__u32 live;
+
+	if (!c)
+		return DROP_INTERNAL;
+	reply = &c->side[SERVER].flow;
+	for (__u32 attempt = 0; attempt < PORT_ATTEMPTS && attempt < port_attempts; attempt++) {
+		error = add_flow(reply, side_id(slot, SERVER), now);
+		if (error != -EEXIST)
+			break;
+		reply->dport = another_port(reply->dport);
+	}
+	if (error) {
+		release_slot(c);
+		return error == -EEXIST ? DROP_NO_SOURCE_PORT : DROP_TABLE_FULL;
+	}
+
+	/* Live first, so that a CPU which loses the race for the client's flow can follow it at once. */
+	live = in_phase(c->version, SLOT_LIVE);
+	swap_version(c, c->version, live);
+	error = add_flow(&c->side[CLIENT].flow, side_id(slot, CLIENT), now);
+	if (!error)
+		return 0;
+	if (seize(c, live)) {
+		bpf_map_delete_elem(&flows, reply);
+		release_slot(c);
+	}
+	return error == -EEXIST ? DROP_NO_CONNECTION : DROP_TABLE_FULL;
+}

@@ -1,0 +1,181 @@
+/* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
+/* The layout of every map. The agent's Rust types are generated from these.
+ *
+ * Maps are pinned and outlive the agent: any change here needs a new FORMAT in pins.rs, and a
+ * migration. Padding is explicit and zero, because keys are compared as bytes.
+ */
+#pragma once
+
+#include <linux/types.h>
+
+/* An IPv6 address, or an IPv4 address as ::ffff:a.b.c.d. */
+struct addr {
+	__be32 word[4];
+};
+
+/* A link of the switch is a Pod's ifindex or one of these, which hold if the device is remade. */
+#define LINK_NONE 0
+#define LINK_GATEWAY 0xffffffff
+#define LINK_TUNNEL 0xfffffffe
+
+/* An ICMP echo's id is the source port of the request and the destination port of the reply. */
+struct flow {
+	struct addr src;
+	struct addr dst;
+	__be16 sport;
+	__be16 dport;
+	__u32 link;
+	__u8 protocol;
+	__u8 zero[3];
+};
+
+/* A packet as it leaves the switch. */
+struct hop {
+	struct flow flow;
+	struct addr node; /* where the tunnel goes */
+	__u8 mac[6];
+	__u8 zero[2];
+};
+
+/* One end of a connection. Apart from `acked`, only that end's packets write to it. */
+struct side {
+	struct flow flow; /* as its packets arrive, with the link that they arrive on */
+	__u32 epoch;	  /* when the connection was last checked against the other maps */
+	__u32 sent;	  /* TCP: the sequence number after the last that it sent */
+	__u32 acked;	  /* TCP: how much of that the other end acknowledged */
+	__u8 mac[6];
+	__u8 seen;
+	__u8 finished; /* TCP: it sent a FIN */
+};
+
+#define CLIENT 0
+#define SERVER 1
+
+/* The low bits of a slot's `version`. The rest counts the connections that have left the slot. */
+enum slot_phase {
+	SLOT_FREE,
+	SLOT_BUSY,
+	SLOT_LIVE,
+	SLOT_PHASE_MASK,
+};
+
+struct connection {
+	__u32 version;
+	__u32 opened;  /* seconds of the monotonic clock */
+	__u32 expires; /* the same */
+	__u8 service;  /* the destination was translated */
+	__u8 established;
+	__u8 closed;
+	__u8 zero;
+	struct addr node; /* the far end of the tunnel, if a side is behind it */
+	struct side side[2];
+};
+
+/* The one entry of the `node` map. Arrays have IPv4 first. */
+struct node_settings {
+	/* Raised after each change to Pods, peers or Services, so that connections check again. */
+	__u32 epoch;
+	__u32 gateway_ifindex;
+	__u32 tunnel_ifindex;
+	__u32 tunnel_checksum;
+	struct addr gateway[2];
+	struct addr transport[2];
+};
+
+struct pod {
+	__u32 ifindex;
+	__u8 mac[6];
+	__u8 zero[2];
+};
+
+struct prefix {
+	__u32 length;
+	struct addr addr;
+};
+
+struct frontend {
+	struct addr addr;
+	__be16 port;
+	__u8 protocol;
+	__u8 zero;
+};
+
+struct service {
+	__u32 revision; /* names the list of endpoints, which is never edited in place */
+	__u32 count;
+	__u32 affinity_seconds;
+	__u32 drop_when_empty;
+};
+
+struct endpoint_key {
+	struct frontend frontend;
+	__u32 revision;
+	__u32 index; /* endpoints are in ascending order of address, then port */
+};
+
+struct endpoint {
+	struct addr addr;
+	__be16 port;
+	__u8 zero[2];
+};
+
+struct affinity_key {
+	struct frontend frontend;
+	struct addr client;
+};
+
+struct affinity {
+	__u64 used_ns;
+	struct endpoint endpoint;
+	__u8 zero[4];
+};
+
+struct datagram_key {
+	struct addr src;
+	struct addr dst;
+	__u32 id;
+	__u32 link;
+};
+
+struct datagram {
+	__u32 held; /* the ticket of the last fragment held back, 0 for none, or DATAGRAM_ROUTED */
+	__u32 expires;
+	__u32 bytes_seen;
+	__u32 bytes_total; /* 0 until the last fragment is seen */
+	struct hop hop;
+};
+
+#define DATAGRAM_ROUTED 0xffffffff
+#define HELD_FRAGMENTS 256
+#define HELD_FRAGMENT_BYTES 9216
+
+struct held_fragment {
+	__u32 ticket; /* 0 while the slot is empty */
+	__u32 next;   /* the ticket of the datagram's fragment before this one */
+	__u32 length;
+	__u8 bytes[HELD_FRAGMENT_BYTES]; /* from the IP header on */
+};
+
+/* Where the next entry goes in the two rings. */
+struct cursors {
+	__u32 connection;
+	__u32 fragment;
+};
+
+/* Indexes of the `drops` map, so new ones go last. Functions return 0 or one of these. */
+enum drop_reason {
+	DROP_MALFORMED = 1,
+	DROP_UNSUPPORTED,
+	DROP_NOT_UNICAST,
+	DROP_SPOOFED_SOURCE,
+	DROP_UNKNOWN_TUNNEL_PEER,
+	DROP_NO_ROUTE,
+	DROP_NO_ENDPOINT,
+	DROP_NO_CONNECTION,
+	DROP_TABLE_FULL,
+	DROP_NO_SOURCE_PORT,
+	DROP_ORPHAN_FRAGMENT,
+	DROP_INTERNAL,
+};
+
+#define DROP_REASON_ROOM 64

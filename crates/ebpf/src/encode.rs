@@ -1,0 +1,109 @@
+//! Between the model's types and those in the maps, which keep addresses and ports in network order.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use ipnet::IpNet;
+use seine_datapath::Ends;
+use seine_model::{Family, Frontend, PodCidr, Protocol};
+
+use crate::skeleton::types;
+
+impl From<IpAddr> for types::addr {
+    fn from(address: IpAddr) -> Self {
+        let octets = match address {
+            IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+            IpAddr::V6(address) => address.octets(),
+        };
+        let (words, _) = octets.as_chunks();
+        Self {
+            word: std::array::from_fn(|index| u32::from_ne_bytes(words[index])),
+        }
+    }
+}
+
+impl From<types::addr> for IpAddr {
+    fn from(address: types::addr) -> Self {
+        let bits = address
+            .word
+            .iter()
+            .fold(0, |bits, word| bits << 32 | u128::from(u32::from_be(*word)));
+        Ipv6Addr::from_bits(bits).to_canonical()
+    }
+}
+
+/// The bits of a mapped address that come before the family's own.
+fn mapping_bits(family: Family) -> u32 {
+    match family {
+        Family::V4 => 96,
+        Family::V6 => 0,
+    }
+}
+
+impl From<PodCidr> for types::prefix {
+    fn from(cidr: PodCidr) -> Self {
+        Self {
+            length: mapping_bits(cidr.family()) + u32::from(cidr.net().prefix_len()),
+            addr: cidr.net().addr().into(),
+        }
+    }
+}
+
+impl types::prefix {
+    pub fn decode(self) -> Option<PodCidr> {
+        let address = self.addr.into();
+        let length = self.length.checked_sub(mapping_bits(Family::of(address)))?;
+        IpNet::new(address, length.try_into().ok()?)
+            .ok()?
+            .try_into()
+            .ok()
+    }
+}
+
+fn socket(address: types::addr, port: u16) -> SocketAddr {
+    SocketAddr::new(address.into(), u16::from_be(port))
+}
+
+impl From<Frontend> for types::frontend {
+    fn from(frontend: Frontend) -> Self {
+        Self {
+            addr: frontend.address.ip().into(),
+            port: frontend.address.port().to_be(),
+            protocol: frontend.protocol.number(),
+            zero: 0,
+        }
+    }
+}
+
+impl types::frontend {
+    pub fn decode(self) -> Option<Frontend> {
+        Some(Frontend {
+            address: socket(self.addr, self.port),
+            protocol: Protocol::from_number(self.protocol)?,
+        })
+    }
+}
+
+impl From<SocketAddr> for types::endpoint {
+    fn from(endpoint: SocketAddr) -> Self {
+        Self {
+            addr: endpoint.ip().into(),
+            port: endpoint.port().to_be(),
+            zero: [0; 2],
+        }
+    }
+}
+
+impl From<types::endpoint> for SocketAddr {
+    fn from(endpoint: types::endpoint) -> Self {
+        socket(endpoint.addr, endpoint.port)
+    }
+}
+
+impl From<types::flow> for Ends {
+    fn from(flow: types::flow) -> Self {
+        Self {
+            source: socket(flow.src, flow.sport),
+            destination: socket(flow.dst, flow.dport),
+        }
+    }
+}

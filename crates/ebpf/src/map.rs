@@ -1,0 +1,146 @@
+//! A BPF map whose keys and values are the skeleton's types rather than bytes.
+
+use std::marker::PhantomData;
+use std::{ptr, slice};
+
+use libbpf_rs::{ErrorKind, MapCore, MapFlags, MapHandle};
+
+use crate::Error;
+use crate::skeleton::types;
+
+/// Entries to a system call. More than any hash bucket holds, as the kernel requires.
+const BATCH: u32 = 1024;
+
+/// A type that is nothing but its bytes.
+///
+/// # Safety
+///
+/// It has no implicit padding, and every bit pattern is valid.
+pub unsafe trait Plain: Copy {
+    fn bytes(&self) -> &[u8] {
+        // SAFETY: without padding, every byte of `self` is initialised.
+        unsafe { slice::from_raw_parts(ptr::from_ref(self).cast(), size_of::<Self>()) }
+    }
+
+    fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        // SAFETY: the length is right, and any bytes make a value.
+        (bytes.len() == size_of::<Self>())
+            .then(|| unsafe { bytes.as_ptr().cast::<Self>().read_unaligned() })
+    }
+}
+
+macro_rules! plain {
+    ($($name:ty),*) => {$(
+        // SAFETY: integers, and structs of them whose padding `bpf/types.h` spells out.
+        unsafe impl Plain for $name {}
+    )*};
+}
+
+plain!(
+    u8,
+    u32,
+    u64,
+    types::addr,
+    types::connection,
+    types::endpoint,
+    types::endpoint_key
+);
+plain!(
+    types::frontend,
+    types::node_settings,
+    types::pod,
+    types::prefix,
+    types::service
+);
+
+pub struct Map<K, V> {
+    handle: MapHandle,
+    types: PhantomData<(K, V)>,
+}
+
+impl<K: Plain, V: Plain> Map<K, V> {
+    pub fn of(map: &libbpf_rs::MapMut<'_>) -> Result<Self, Error> {
+        Self::new(MapHandle::try_from(map).map_err(|source| error(map, source))?)
+    }
+
+    pub fn new(handle: MapHandle) -> Result<Self, Error> {
+        if (handle.key_size() as usize, handle.value_size() as usize)
+            != (size_of::<K>(), size_of::<V>())
+        {
+            return Err(Error::Layout {
+                name: name(&handle),
+            });
+        }
+        Ok(Self {
+            handle,
+            types: PhantomData,
+        })
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.handle.max_entries()
+    }
+
+    pub fn get(&self, key: &K) -> Result<Option<V>, Error> {
+        let value = self.checked(self.handle.lookup(key.bytes(), MapFlags::ANY))?;
+        Ok(value.and_then(|bytes| V::from_bytes(&bytes)))
+    }
+
+    /// Each CPU's value, from a per-CPU map.
+    pub fn get_per_cpu(&self, key: &K) -> Result<Vec<V>, Error> {
+        let values = self.checked(self.handle.lookup_percpu(key.bytes(), MapFlags::ANY))?;
+        Ok(values
+            .iter()
+            .flatten()
+            .filter_map(|bytes| V::from_bytes(bytes))
+            .collect())
+    }
+
+    pub fn set(&self, key: &K, value: &V) -> Result<(), Error> {
+        self.checked(
+            self.handle
+                .update(key.bytes(), value.bytes(), MapFlags::ANY),
+        )
+    }
+
+    /// Succeeds if the key is absent already.
+    pub fn remove(&self, key: &K) -> Result<(), Error> {
+        match self.handle.delete(key.bytes()) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => self.checked(result),
+        }
+    }
+
+    pub fn entries(&self) -> Result<impl Iterator<Item = (K, V)>, Error> {
+        let entries = self.checked(self.handle.lookup_batch(
+            BATCH,
+            MapFlags::ANY,
+            MapFlags::ANY,
+        ))?;
+        Ok(entries.filter_map(|(key, value)| Some((K::from_bytes(&key)?, V::from_bytes(&value)?))))
+    }
+
+    /// Removes every entry that `keep` does not want.
+    pub fn retain(&self, mut keep: impl FnMut(&K, &V) -> bool) -> Result<(), Error> {
+        let unwanted: Vec<_> = self
+            .entries()?
+            .filter(|(key, value)| !keep(key, value))
+            .collect();
+        unwanted.iter().try_for_each(|(key, _)| self.remove(key))
+    }
+
+    fn checked<T>(&self, result: libbpf_rs::Result<T>) -> Result<T, Error> {
+        result.map_err(|source| error(&self.handle, source))
+    }
+}
+
+fn name(map: &impl MapCore) -> String {
+    map.name().to_string_lossy().into_owned()
+}
+
+fn error(map: &impl MapCore, source: libbpf_rs::Error) -> Error {
+    Error::Map {
+        name: name(map),
+        source,
+    }
+}

@@ -1,0 +1,95 @@
+//! The Node's row: the programs' settings, and the programs on the gateway and the tunnel.
+
+use seine_model::{DesiredState, Family, NodeNetwork, PodCidr, RowKey, wiring};
+
+use crate::Error;
+use crate::map::{Map, Plain};
+use crate::programs::{Link, Programs, Role};
+use crate::skeleton::{SwitchMaps, types};
+
+pub struct Node {
+    settings: Map<u32, types::node_settings>,
+}
+
+struct Links {
+    gateway: Link,
+    gateway_port: Link,
+    tunnel: Option<Link>,
+}
+
+impl Links {
+    fn find(network: &NodeNetwork) -> Result<Self, Error> {
+        Ok(Self {
+            gateway: Link::named(&network.gateway)?,
+            gateway_port: Link::named(wiring::GATEWAY_PORT)?,
+            tunnel: network
+                .tunnel
+                .map(|_| Link::named(wiring::TUNNEL))
+                .transpose()?,
+        })
+    }
+
+    fn roles(&self) -> impl Iterator<Item = (Role, &Link)> {
+        let tunnel = self.tunnel.iter().map(|link| (Role::Tunnel, link));
+        tunnel.chain([(Role::Gateway, &self.gateway_port)])
+    }
+}
+
+impl Node {
+    pub fn open(maps: &SwitchMaps<'_>) -> Result<Self, Error> {
+        Ok(Self {
+            settings: Map::of(&maps.node)?,
+        })
+    }
+
+    pub fn write(&self, network: &NodeNetwork, programs: &Programs) -> Result<(), Error> {
+        let links = Links::find(network)?;
+        self.settings
+            .set(&0, &settings(network, &links, self.installed()?.epoch))?;
+        links
+            .roles()
+            .try_for_each(|(role, link)| programs.attach(role, link))
+    }
+
+    pub fn resync(&self, state: &DesiredState, programs: &Programs) -> Result<Vec<RowKey>, Error> {
+        let installed = self.installed()?;
+        let is_right = |network: &NodeNetwork| {
+            Links::find(network).is_ok_and(|links| {
+                settings(network, &links, installed.epoch).bytes() == installed.bytes()
+                    && links
+                        .roles()
+                        .all(|(role, link)| programs.is_attached(role, link))
+            })
+        };
+        Ok(state
+            .node
+            .iter()
+            .filter(|network| !is_right(network))
+            .map(|_| RowKey::Node)
+            .collect())
+    }
+
+    /// Makes every connection check itself against the maps with its next packet.
+    pub fn raise_epoch(&self) -> Result<(), Error> {
+        let mut settings = self.installed()?;
+        settings.epoch = settings.epoch.wrapping_add(1);
+        self.settings.set(&0, &settings)
+    }
+
+    fn installed(&self) -> Result<types::node_settings, Error> {
+        Ok(self.settings.get(&0)?.unwrap_or_default())
+    }
+}
+
+fn settings(network: &NodeNetwork, links: &Links, epoch: u32) -> types::node_settings {
+    let gateways = Family::ALL.map(|family| network.pod_cidrs.get(family).map(PodCidr::gateway));
+    let transports = Family::ALL.map(|family| network.transport.addresses.get(family));
+    types::node_settings {
+        epoch,
+        gateway_ifindex: links.gateway.index,
+        tunnel_ifindex: links.tunnel.as_ref().map_or(0, |link| link.index),
+        tunnel_checksum: network.tunnel.is_some_and(|tunnel| tunnel.checksum).into(),
+        gateway: gateways.map(|address| address.map(Into::into).unwrap_or_default()),
+        transport: transports.map(|address| address.map(Into::into).unwrap_or_default()),
+    }
+}

@@ -1,0 +1,222 @@
+//! Loads the programs, attaches them to links, and runs those that tend the connection table.
+
+use std::collections::BTreeMap;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
+use libbpf_rs::{Object, PrintLevel, Program, ProgramInput, ProgramMut, TC_INGRESS, TcHook};
+use seine_datapath::DropReason;
+use seine_model::wiring;
+
+use crate::map::Map;
+use crate::pins::Pins;
+use crate::skeleton::{SwitchMaps, SwitchSkel, SwitchSkelBuilder, types};
+use crate::{Error, Options};
+
+/// The same on every link and in every version, so that attaching replaces atomically.
+const FILTER_HANDLE: u32 = 1;
+const FILTER_PRIORITY: u32 = 1;
+
+const DROP_REASONS: [(types::drop_reason, DropReason); 12] = [
+    (types::drop_reason::DROP_MALFORMED, DropReason::Malformed),
+    (
+        types::drop_reason::DROP_UNSUPPORTED,
+        DropReason::Unsupported,
+    ),
+    (types::drop_reason::DROP_NOT_UNICAST, DropReason::NotUnicast),
+    (
+        types::drop_reason::DROP_SPOOFED_SOURCE,
+        DropReason::SpoofedSource,
+    ),
+    (
+        types::drop_reason::DROP_UNKNOWN_TUNNEL_PEER,
+        DropReason::UnknownTunnelPeer,
+    ),
+    (types::drop_reason::DROP_NO_ROUTE, DropReason::NoRoute),
+    (types::drop_reason::DROP_NO_ENDPOINT, DropReason::NoEndpoint),
+    (
+        types::drop_reason::DROP_NO_CONNECTION,
+        DropReason::NoConnection,
+    ),
+    (types::drop_reason::DROP_TABLE_FULL, DropReason::TableFull),
+    (
+        types::drop_reason::DROP_NO_SOURCE_PORT,
+        DropReason::NoSourcePort,
+    ),
+    (
+        types::drop_reason::DROP_ORPHAN_FRAGMENT,
+        DropReason::OrphanFragment,
+    ),
+    (types::drop_reason::DROP_INTERNAL, DropReason::Internal),
+];
+
+/// What is behind a link, which decides the program on it.
+#[derive(Clone, Copy, Debug)]
+pub enum Role {
+    Pod,
+    Gateway,
+    Tunnel,
+}
+
+#[derive(Clone, Debug)]
+pub struct Link {
+    pub name: String,
+    pub index: u32,
+}
+
+impl Link {
+    pub fn named(name: impl ToString) -> Result<Self, Error> {
+        let name = name.to_string();
+        match nix::net::if_::if_nametoindex(name.as_str()) {
+            Ok(index) => Ok(Self { name, index }),
+            Err(source) => Err(Error::Link { link: name, source }),
+        }
+    }
+}
+
+pub struct Programs {
+    skeleton: SwitchSkel<'static>,
+    drops: Map<u32, u64>,
+}
+
+impl Programs {
+    pub fn load(options: &Options, pins: &Pins) -> Result<Self, Error> {
+        libbpf_rs::set_print(Some((PrintLevel::Warn, log_libbpf)));
+        let skeleton = load_skeleton(options, pins).map_err(Error::Load)?;
+        Ok(Self {
+            drops: Map::of(&skeleton.maps.drops)?,
+            skeleton,
+        })
+    }
+
+    pub fn maps(&self) -> &SwitchMaps<'static> {
+        &self.skeleton.maps
+    }
+
+    pub fn object(&self) -> &Object {
+        self.skeleton.object()
+    }
+
+    pub fn attach(&self, role: Role, link: &Link) -> Result<(), Error> {
+        let attached = self
+            .hook(role, link)
+            .create()
+            .and_then(|mut hook| hook.attach());
+        attached.map(drop).map_err(|source| Error::Attach {
+            link: link.name.clone(),
+            source,
+        })
+    }
+
+    /// Whether the link runs this process's program, and not an earlier agent's or none.
+    pub fn is_attached(&self, role: Role, link: &Link) -> bool {
+        let ids = (
+            self.hook(role, link).query(),
+            Program::id_from_fd(self.program(role)),
+        );
+        matches!(ids, (Ok(attached), Ok(ours)) if attached == ours)
+    }
+
+    fn hook(&self, role: Role, link: &Link) -> TcHook {
+        *TcHook::new(self.program(role))
+            .ifindex(link.index.cast_signed())
+            .attach_point(TC_INGRESS)
+            .handle(FILTER_HANDLE)
+            .priority(FILTER_PRIORITY)
+            .replace(true)
+    }
+
+    fn program(&self, role: Role) -> BorrowedFd<'_> {
+        let programs = &self.skeleton.progs;
+        match role {
+            Role::Pod => programs.from_pod.as_fd(),
+            Role::Gateway => programs.from_gateway.as_fd(),
+            Role::Tunnel => programs.from_tunnel.as_fd(),
+        }
+    }
+
+    /// Returns how many of these slots still hold a connection.
+    pub fn sweep(&mut self, first: u32, count: u32) -> Result<u32, Error> {
+        self.jobs()?.sweep_job = types::sweep_job {
+            first,
+            count,
+            ..Default::default()
+        };
+        run(&self.skeleton.progs.sweep)?;
+        Ok(self.jobs()?.sweep_job.live)
+    }
+
+    /// Returns whether the table took the connection.
+    pub fn import(&mut self, connection: types::connection) -> Result<bool, Error> {
+        self.jobs()?.import_job = connection;
+        Ok(run(&self.skeleton.progs.import)? == 0)
+    }
+
+    fn jobs(&mut self) -> Result<&mut types::bss, Error> {
+        let jobs = self.skeleton.maps.bss_data.as_deref_mut();
+        jobs.ok_or_else(|| Error::Layout {
+            name: ".bss".to_owned(),
+        })
+    }
+
+    pub fn drops(&self) -> Result<BTreeMap<DropReason, u64>, Error> {
+        let total = |(index, reason): (types::drop_reason, DropReason)| {
+            Ok((reason, self.drops.get_per_cpu(&index.0)?.iter().sum()))
+        };
+        DROP_REASONS.into_iter().map(total).collect()
+    }
+}
+
+fn load_skeleton(options: &Options, pins: &Pins) -> libbpf_rs::Result<SwitchSkel<'static>> {
+    // Room for one pointer, which the skeleton borrows for life. The object itself is freed with it.
+    let storage = Box::leak(Box::new(MaybeUninit::uninit()));
+    let mut open = SwitchSkelBuilder::default().open(storage)?;
+    let limits = options.connections;
+
+    let seconds = |idle: std::time::Duration| u32::try_from(idle.as_secs()).unwrap_or(u32::MAX / 2);
+    if let Some(constants) = open.maps.rodata_data.as_deref_mut() {
+        constants.connection_capacity = limits.capacity;
+        constants.tcp_idle_seconds = seconds(limits.tcp_idle);
+        constants.udp_idle_seconds = seconds(limits.udp_idle);
+        constants.tunnel_vni = wiring::TUNNEL_VNI;
+        constants.gateway_mac = wiring::GATEWAY_MAC.0;
+        constants.port_mac = wiring::PORT_MAC.0;
+    }
+    open.maps.connections.set_max_entries(limits.capacity)?;
+    open.maps
+        .flows
+        .set_max_entries(limits.capacity.saturating_mul(2))?;
+    open.maps.services.set_max_entries(options.max_services)?;
+    // A Service's old and new endpoints exist side by side for a moment, even in a full table.
+    open.maps
+        .endpoints
+        .set_max_entries(options.max_endpoints.saturating_mul(2))?;
+
+    for mut map in open.open_object_mut().maps_mut() {
+        let name = map.name().to_string_lossy();
+        // The sections of global variables, such as `switch.bss`, belong to these programs alone.
+        if !name.contains('.') {
+            map.set_pin_path(pins.path(&name, map.max_entries()))?;
+        }
+    }
+    open.load()
+}
+
+fn run(program: &ProgramMut<'_>) -> Result<u32, Error> {
+    // A tc program cannot run without a packet, though these never look at it.
+    let input = ProgramInput {
+        data_in: Some(&[0; 64]),
+        ..Default::default()
+    };
+    Ok(program.test_run(input).map_err(Error::Upkeep)?.return_value)
+}
+
+/// libbpf warns of every netlink error, also of those that we ask for, such as "qdisc exists".
+fn log_libbpf(_: PrintLevel, message: String) {
+    if message.contains("Kernel error message") {
+        tracing::debug!("{}", message.trim_end());
+    } else {
+        tracing::warn!("{}", message.trim_end());
+    }
+}
