@@ -90,6 +90,22 @@ impl PeerSets {
         (change, refused)
     }
 
+    /// What would make sets that hold `found` match this record.
+    pub fn change_from(&self, found: &Elements) -> Change {
+        let held = Elements {
+            cidrs: self.cidrs.keys().copied().collect(),
+            nodes: self.nodes.keys().copied().collect(),
+        };
+        let minus = |a: &Elements, b: &Elements| Elements {
+            cidrs: &a.cidrs - &b.cidrs,
+            nodes: &a.nodes - &b.nodes,
+        };
+        Change {
+            deleted: minus(found, &held),
+            added: minus(&held, found),
+        }
+    }
+
     /// The CIDRs are disjoint and sorted, so only the two neighbours can overlap.
     fn overlapped_by(&self, cidr: PodCidr) -> Option<PodCidr> {
         let before = self.cidrs.range(..cidr).next_back();
@@ -101,6 +117,9 @@ impl PeerSets {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     fn cidr(text: &str) -> PodCidr {
@@ -154,6 +173,41 @@ mod tests {
             assert_eq!(refused == [cidr(other)], overlaps, "{other}");
             let (_, refused) = update(&mut sets, &[(other, node), ("10.244.2.0/24", None)]);
             assert_eq!(refused, [], "{other}");
+        }
+    }
+
+    fn rows() -> impl Strategy<Value = BTreeMap<PodCidr, Option<Peer>>> {
+        let key = (0..8, 21..26).prop_map(|(n, length)| cidr(&format!("10.244.{n}.0/{length}")));
+        let peer = (0..3u8).prop_map(|n| Peer {
+            address: [198, 18, 0, n].into(),
+        });
+        prop::collection::btree_map(key, prop::option::of(peer), 0..6)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn changes_add_up_to_the_accepted_rows(batches in prop::collection::vec(rows(), 1..12)) {
+            let (mut sets, mut held) = (PeerSets::default(), Elements::default());
+            let mut accepted = BTreeMap::new();
+            for mut batch in batches {
+                let (change, refused) = sets.update(batch.iter().map(|(c, p)| (*c, *p)));
+                prop_assert_eq!(&change, &sets.change_from(&held));
+                batch.retain(|cidr, _| refused.iter().all(|(other, _)| other != cidr));
+                accepted.extend(batch);
+                accepted.retain(|_, peer| peer.is_some());
+                held.cidrs = accepted.keys().copied().collect();
+                held.nodes = accepted.values().flatten().map(|peer| peer.address).collect();
+                prop_assert_eq!(sets.change_from(&held), Change::default());
+                for a in &held.cidrs {
+                    prop_assert!(held.cidrs.iter().all(|b| a == b || !overlap(*a, *b)));
+                }
+            }
         }
     }
 }

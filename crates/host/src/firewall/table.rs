@@ -108,14 +108,12 @@ impl Table {
         // Of rows that overlap, the one that was written before must win again.
         rows.sort_by_key(|(cidr, _)| self.peers.address_of(*cidr).is_none());
         let mut peers = PeerSets::adopt(&found, |_| None);
-        let (mut change, _) = peers.update(rows.into_iter());
-        change.added.cidrs.extend(found.cidrs);
-        change.added.nodes.extend(found.nodes);
+        peers.update(rows.into_iter());
 
         let mut script = Script::default();
         script.delete_table();
         script.fill_table(chains);
-        self.commit_peers(script, &change)?;
+        self.commit_peers(script, &peers.change_from(&Elements::default()))?;
         self.peers = peers;
         self.peers_are_current = true;
         Ok(())
@@ -126,26 +124,17 @@ impl Table {
         &mut self,
         rows: &BTreeMap<PodCidr, Option<Peer>>,
     ) -> Result<Vec<(PodCidr, PodCidr)>, Error> {
-        // A failure may only mean that the sets are not as we left them.
-        if self.peers_are_current
-            && let Ok(refused) = self.update_peers(rows)
-        {
-            return Ok(refused);
+        if !self.peers_are_current {
+            let found = self.read_peers()?.elements;
+            self.peers = PeerSets::adopt(&found, |cidr| self.peers.address_of(cidr));
         }
-        let found = self.read_peers()?;
-        self.peers = PeerSets::adopt(&found.elements, |cidr| self.peers.address_of(cidr));
-        self.peers_are_current = true;
-        self.update_peers(rows)
-    }
-
-    fn update_peers(
-        &mut self,
-        rows: &BTreeMap<PodCidr, Option<Peer>>,
-    ) -> Result<Vec<(PodCidr, PodCidr)>, Error> {
         let (change, refused) = self.peers.update(rows.iter().map(|(c, p)| (*c, *p)));
-        if change != Change::default() {
-            self.commit_peers(Script::default(), &change)?;
+        if change != Change::default() && self.commit_peers(Script::default(), &change).is_err() {
+            // The sets may not be as we left them.
+            let found = self.read_peers()?.elements;
+            self.commit_peers(Script::default(), &self.peers.change_from(&found))?;
         }
+        self.peers_are_current = true;
         Ok(refused)
     }
 

@@ -1,0 +1,10 @@
+//! The host against the real kernel, in private network namespaces. Needs root.
+#![allow(clippy::unwrap_used)]
+
+mod firewall;
+mod fixture;
+mod monitor;
+mod node;
+mod peers;
+mod pods;
+mod transport;
