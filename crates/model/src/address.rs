@@ -22,6 +22,13 @@ impl Family {
             IpAddr::V6(_) => Self::V6,
         }
     }
+
+    pub fn other(self) -> Self {
+        match self {
+            Self::V4 => Self::V6,
+            Self::V6 => Self::V4,
+        }
+    }
 }
 
 impl fmt::Display for Family {

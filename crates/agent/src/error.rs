@@ -1,0 +1,26 @@
+//! What stops the agent. The network that it has set up keeps running.
+
+use std::io;
+
+use seine_model::WriteError;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("cannot set up the Node's network: {0}")]
+    NodeNetwork(WriteError),
+    #[error("cannot set up a client for the Kubernetes API")]
+    Client(#[source] Box<dyn std::error::Error + Send + Sync>),
+    #[error("cannot listen on apiPort {port}; is Antrea's agent or another Seine agent running?")]
+    Listen { port: u16, source: io::Error },
+    #[error("cannot start the agent's threads")]
+    Process(#[source] io::Error),
+    #[error("the {0} thread stopped")]
+    Stopped(&'static str),
+    #[error(transparent)]
+    Cni(#[from] crate::cni::Error),
+    #[error(transparent)]
+    Host(#[from] seine_host::Error),
+    #[error(transparent)]
+    Ebpf(#[from] seine_ebpf::Error),
+}

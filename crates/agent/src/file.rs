@@ -1,0 +1,40 @@
+//! Replaces a file so that a reader, or a crash, finds the old contents or the new and nothing else.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Durability {
+    /// Survives a loss of power.
+    Synced,
+    /// Survives the death of the process.
+    Unsynced,
+}
+
+/// One path has one writer at a time.
+pub fn replace(path: &Path, bytes: &[u8], mode: u32, durability: Durability) -> io::Result<()> {
+    // Runtimes pick CNI configs by their extension, so they pass this one over.
+    let draft = path.with_added_extension("tmp");
+    let result = write(&draft, bytes, mode, durability).and_then(|()| fs::rename(&draft, path));
+    if result.is_err() {
+        // The first error is the one to report; a draft that stays is overwritten next time.
+        let _ = fs::remove_file(&draft);
+    }
+    result?;
+    match path.parent() {
+        Some(folder) if durability == Durability::Synced => File::open(folder)?.sync_all(),
+        _ => Ok(()),
+    }
+}
+
+fn write(path: &Path, bytes: &[u8], mode: u32, durability: Durability) -> io::Result<()> {
+    let mut file = File::create(path)?;
+    file.set_permissions(Permissions::from_mode(mode))?;
+    file.write_all(bytes)?;
+    match durability {
+        Durability::Synced => file.sync_all(),
+        Durability::Unsynced => Ok(()),
+    }
+}

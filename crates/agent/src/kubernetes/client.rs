@@ -1,0 +1,63 @@
+//! Builds the client for the API server.
+
+use std::time::Duration;
+
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kube::client::ConfigExt;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+use seine_api::config::AgentConfig;
+use tower::{BoxError, ServiceBuilder};
+
+use crate::Error;
+
+/// A watch is silent when nothing changes, and also when the server is gone or this Node has lost
+/// the address that it dialled from. Keepalives tell these apart within about 15 seconds.
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(9);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
+const KEEPALIVE_PROBES: u32 = 3;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Sends nothing: the agent starts whether or not the API server is there.
+pub async fn connect(agent: &AgentConfig) -> Result<Client, Error> {
+    build(agent).await.map_err(Error::Client)
+}
+
+async fn build(agent: &AgentConfig) -> Result<Client, BoxError> {
+    let mut config = match &agent.kubeconfig {
+        Some(path) => {
+            Config::from_custom_kubeconfig(
+                Kubeconfig::read_from(path)?,
+                &KubeConfigOptions::default(),
+            )
+            .await?
+        }
+        None => Config::incluster()?,
+    };
+    if let Some(url) = &agent.api_server {
+        config.cluster_url = url.parse()?;
+    }
+    tracing::info!(url = %config.cluster_url, "using the API server");
+
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    tcp.set_keepalive(Some(KEEPALIVE_IDLE));
+    tcp.set_keepalive_interval(Some(KEEPALIVE_INTERVAL));
+    tcp.set_keepalive_retries(Some(KEEPALIVE_PROBES));
+    // A request on a pooled connection that has died would be retransmitted for many minutes.
+    tcp.set_tcp_user_timeout(Some(KEEPALIVE_IDLE + KEEPALIVE_INTERVAL * KEEPALIVE_PROBES));
+    let http = legacy::Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .build(config.rustls_https_connector_with_connector(tcp)?);
+
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(http);
+    Ok(Client::new(service, config.default_namespace))
+}

@@ -1,0 +1,198 @@
+//! Lists and watches one resource, and keeps of each object only what a feature needs.
+
+use std::collections::HashSet;
+use std::fmt::Debug;
+use std::future::ready;
+use std::mem;
+
+use futures::{Stream, StreamExt};
+use kube::core::DeserializeGuard;
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Client, Resource};
+use seine_model::WriteError;
+use serde::de::DeserializeOwned;
+
+use super::ObjectName;
+
+/// Whole objects exist a page at a time, so this bounds the agent's peak memory.
+const PAGE_SIZE: u32 = 250;
+
+/// An object's new projection. `None` if it is deleted, or of no interest.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Change<P> {
+    pub name: ObjectName,
+    pub now: Option<P>,
+}
+
+/// Yields batches of changes for ever, retrying with backoff.
+///
+/// A list is one batch, which includes what was deleted since the watch broke. So the first batch is
+/// the whole state, and a feature never sees half of a list.
+pub fn watch<K, P>(
+    client: Client,
+    config: watcher::Config,
+    project: impl Fn(K) -> Option<P>,
+) -> impl Stream<Item = Vec<Change<P>>>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+{
+    let mut tracker = Tracker::new(project);
+    watcher::watcher(Api::<DeserializeGuard<K>>::all(client), config.page_size(PAGE_SIZE))
+        .default_backoff()
+        .filter_map(move |event| {
+            ready(match event {
+                Ok(event) => tracker.accept(event),
+                Err(error) => {
+                    tracing::warn!(resource = %K::plural(&()), error = %WriteError::from(error), "cannot watch; will retry");
+                    None
+                }
+            })
+        })
+}
+
+struct Tracker<P, F> {
+    project: F,
+    known: HashSet<ObjectName>,
+    /// The list that is under way.
+    listed: HashSet<ObjectName>,
+    pending: Vec<Change<P>>,
+}
+
+impl<P, F> Tracker<P, F> {
+    fn new(project: F) -> Self {
+        Self {
+            project,
+            known: HashSet::new(),
+            listed: HashSet::new(),
+            pending: Vec::new(),
+        }
+    }
+
+    fn accept<K>(&mut self, event: Event<DeserializeGuard<K>>) -> Option<Vec<Change<P>>>
+    where
+        K: Resource<DynamicType = ()>,
+        F: Fn(K) -> Option<P>,
+    {
+        match event {
+            Event::Apply(object) => {
+                let change = self.read(ObjectName::of(object.meta()), object)?;
+                self.known.insert(change.name.clone());
+                Some(vec![change])
+            }
+            Event::Delete(object) => {
+                let name = self.known.take(&ObjectName::of(object.meta()))?;
+                Some(vec![Change { name, now: None }])
+            }
+            Event::Init => {
+                self.listed.clear();
+                self.pending.clear();
+                None
+            }
+            Event::InitApply(object) => {
+                let name = ObjectName::of(object.meta());
+                self.listed.insert(name.clone());
+                let change = self.read(name, object)?;
+                self.pending.push(change);
+                None
+            }
+            Event::InitDone => {
+                let before = mem::replace(&mut self.known, mem::take(&mut self.listed));
+                let gone = before.into_iter().filter(|name| !self.known.contains(name));
+                let mut changes = mem::take(&mut self.pending);
+                changes.extend(gone.map(|name| Change { name, now: None }));
+                Some(changes)
+            }
+        }
+    }
+
+    /// An object that cannot be read keeps its last projection.
+    fn read<K>(&self, name: ObjectName, object: DeserializeGuard<K>) -> Option<Change<P>>
+    where
+        K: Resource<DynamicType = ()>,
+        F: Fn(K) -> Option<P>,
+    {
+        match object.0 {
+            Ok(object) => Some(Change {
+                name,
+                now: (self.project)(object),
+            }),
+            Err(error) => {
+                tracing::warn!(kind = %K::kind(&()), %name, error = ?error.error, "cannot read the object");
+                None
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Node;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn node(name: &str, cidr: Value) -> DeserializeGuard<Node> {
+        serde_json::from_value(json!({"metadata": {"name": name}, "spec": {"podCIDR": cidr}}))
+            .unwrap()
+    }
+
+    fn change(name: &str, now: Option<&str>) -> Change<String> {
+        Change {
+            name: ObjectName::new(None, name),
+            now: now.map(str::to_owned),
+        }
+    }
+
+    fn list(
+        tracker: &mut Tracker<String, impl Fn(Node) -> Option<String>>,
+        nodes: Vec<DeserializeGuard<Node>>,
+    ) -> Vec<Change<String>> {
+        assert_eq!(tracker.accept(Event::Init), None);
+        for node in nodes {
+            assert_eq!(tracker.accept(Event::InitApply(node)), None);
+        }
+        tracker.accept(Event::InitDone).unwrap()
+    }
+
+    fn cidr(node: Node) -> Option<String> {
+        node.spec?.pod_cidr
+    }
+
+    #[test]
+    fn a_new_list_deletes_what_went_while_the_watch_was_broken() {
+        let mut tracker = Tracker::new(cidr);
+        assert_eq!(
+            list(&mut tracker, vec![node("a", json!("1"))]),
+            [change("a", Some("1"))]
+        );
+        tracker.accept(Event::Apply(node("b", json!("2"))));
+        assert_eq!(
+            list(&mut tracker, vec![node("a", json!("3"))]),
+            [change("a", Some("3")), change("b", None)]
+        );
+    }
+
+    #[test]
+    fn a_list_that_breaks_off_changes_nothing() {
+        let mut tracker = Tracker::new(cidr);
+        tracker.accept(Event::Init);
+        tracker.accept(Event::InitApply(node("a", json!("1"))));
+        assert_eq!(list(&mut tracker, vec![]), []);
+    }
+
+    #[test]
+    fn an_unreadable_object_neither_stops_the_list_nor_counts_as_deleted() {
+        let mut tracker = Tracker::new(cidr);
+        list(&mut tracker, vec![node("a", json!("1"))]);
+        let changes = list(
+            &mut tracker,
+            vec![node("a", json!([])), node("b", json!("2"))],
+        );
+        assert_eq!(changes, [change("b", Some("2"))]);
+        assert_eq!(
+            tracker.accept(Event::Delete(node("a", json!([])))),
+            Some(vec![change("a", None)])
+        );
+    }
+}

@@ -1,0 +1,112 @@
+//! The agent's Prometheus metrics. They are counts alone, and name nothing in the cluster.
+
+use std::fmt;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+use seine_datapath::{Counters, TableUse};
+use seine_model::{Kind, Progress};
+
+use crate::reconcile::AllProgress;
+
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+#[derive(Debug)]
+pub struct Snapshot {
+    pub counters: Counters,
+    pub progress: AllProgress,
+}
+
+impl Snapshot {
+    pub fn render(self) -> Result<String, fmt::Error> {
+        let mut registry = Registry::with_prefix("seine");
+        registry.register_collector(Box::new(self));
+        let mut page = String::new();
+        text::encode(&mut page, &registry)?;
+        Ok(page)
+    }
+}
+
+impl Collector for Snapshot {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let out = &mut encoder;
+        let drops = self
+            .counters
+            .drops
+            .iter()
+            .map(|(reason, count)| (reason.name(), ConstCounter::new(*count)));
+        family(
+            out,
+            "drops",
+            "Packets that the datapath did not forward.",
+            "reason",
+            drops,
+        )?;
+
+        let tables = |figure: fn(&TableUse) -> u32| {
+            let tables = self.counters.tables.iter();
+            tables
+                .map(move |(table, used)| (table.name(), ConstGauge::new(i64::from(figure(used)))))
+        };
+        family(
+            out,
+            "table_entries",
+            "Entries in a table of the datapath.",
+            "table",
+            tables(|used| used.entries),
+        )?;
+        family(
+            out,
+            "table_capacity",
+            "Entries that the table can hold.",
+            "table",
+            tables(|used| used.capacity),
+        )?;
+
+        let rows = |figure: fn(Progress) -> usize| {
+            let kinds = Kind::ALL.into_iter().zip(self.progress);
+            kinds.map(move |(kind, progress)| {
+                (kind.name(), ConstGauge::new(figure(progress) as i64))
+            })
+        };
+        family(
+            out,
+            "rows",
+            "Rows of the Node's desired state.",
+            "kind",
+            rows(|kind| kind.wanted),
+        )?;
+        family(
+            out,
+            "rows_dirty",
+            "Rows that are not in the kernel yet.",
+            "kind",
+            rows(|kind| kind.dirty),
+        )?;
+        family(
+            out,
+            "rows_failed",
+            "Rows whose last write failed.",
+            "kind",
+            rows(|kind| kind.failed),
+        )
+    }
+}
+
+fn family<M: EncodeMetric>(
+    encoder: &mut DescriptorEncoder,
+    name: &str,
+    help: &str,
+    label: &str,
+    series: impl Iterator<Item = (&'static str, M)>,
+) -> fmt::Result {
+    let mut series = series.peekable();
+    let Some((_, first)) = series.peek() else {
+        return Ok(());
+    };
+    let mut family = encoder.encode_descriptor(name, help, None, first.metric_type())?;
+    series.try_for_each(|(value, metric)| metric.encode(family.encode_family(&[(label, value)])?))
+}

@@ -1,0 +1,335 @@
+//! From Services and EndpointSlices, as the API server sends them, to rows.
+
+use std::collections::BTreeMap;
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use seine_api::config::AgentConfig;
+use seine_model::{DesiredState, Update, WhenEmpty};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::kubernetes::{Change, ObjectName};
+
+struct Bed {
+    config: ProxyConfig,
+    index: Index,
+    state: DesiredState,
+}
+
+impl Bed {
+    fn new(config: &str) -> Self {
+        let config = AgentConfig::parse(config.as_bytes())
+            .unwrap()
+            .proxy
+            .unwrap();
+        let mut bed = Self {
+            config,
+            index: Index::default(),
+            state: DesiredState::default(),
+        };
+        bed.zone("here");
+        bed
+    }
+
+    fn zone(&mut self, zone: &str) {
+        self.index.set_location(Location {
+            zone: Some(zone.into()),
+        });
+        self.flush();
+    }
+
+    fn service(&mut self, name: &str, labels: Value, spec: Option<Value>) -> Vec<Update> {
+        let metadata = json!({"namespace": "ns", "name": name, "labels": labels});
+        let object = spec.map(|spec| {
+            serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap()
+        });
+        let now = object.and_then(|object| service::project(object, &self.config));
+        self.index.set_service(Change {
+            name: ObjectName::new(Some("ns"), name),
+            now,
+        });
+        self.flush()
+    }
+
+    fn slice(&mut self, name: &str, slice: Option<Value>) -> Vec<Update> {
+        let object = slice.map(|slice| serde_json::from_value(slice).unwrap());
+        let now =
+            object.and_then(|object| slice::project(object, "node", self.config.prefer_same_node));
+        self.index.set_slice(Change {
+            name: ObjectName::new(Some("ns"), name),
+            now,
+        });
+        self.flush()
+    }
+
+    fn flush(&mut self) -> Vec<Update> {
+        let updates = self.index.take_updates();
+        for update in &updates {
+            self.state.update(update.clone());
+        }
+        updates
+    }
+
+    fn rows(&self) -> Vec<String> {
+        let row = |(frontend, service): (_, &seine_model::Service)| {
+            format!("{frontend} {:?}", &*service.endpoints)
+        };
+        self.state.services.iter().map(row).collect()
+    }
+}
+
+fn spec(cluster_ip: &str) -> Value {
+    json!({"clusterIP": cluster_ip, "ports": [{"port": 80}]})
+}
+
+fn slice_of(service: &str, endpoints: Value) -> Value {
+    json!({
+        "metadata": {"namespace": "ns", "labels": {"kubernetes.io/service-name": service}},
+        "addressType": "IPv4",
+        "ports": [{"name": "", "port": 8080}],
+        "endpoints": endpoints,
+    })
+}
+
+/// Numbers the endpoints from 1, and returns the numbers of those chosen.
+fn chosen_with(config: &str, policy: &str, mut endpoints: Value) -> (Vec<u8>, WhenEmpty) {
+    for (index, endpoint) in endpoints.as_array_mut().unwrap().iter_mut().enumerate() {
+        endpoint["addresses"] = json!([format!("10.244.0.{}", index + 1)]);
+    }
+    let mut spec = spec("10.96.0.1");
+    spec["internalTrafficPolicy"] = json!(policy);
+    let mut bed = Bed::new(config);
+    bed.service("web", json!({}), Some(spec));
+    bed.slice("web-1", Some(slice_of("web", endpoints)));
+    let row = bed.state.services.values().next().unwrap();
+    let number = |endpoint: &std::net::SocketAddr| {
+        endpoint
+            .ip()
+            .to_string()
+            .rsplit('.')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap()
+    };
+    (row.endpoints.iter().map(number).collect(), row.when_empty)
+}
+
+fn chosen(endpoints: Value) -> Vec<u8> {
+    chosen_with("", "Cluster", endpoints).0
+}
+
+fn draining() -> Value {
+    json!({"ready": false, "serving": true, "terminating": true})
+}
+
+fn hints(zone: &str, node: Option<&str>) -> Value {
+    json!({"hints": {"forZones": [{"name": zone}], "forNodes": node.map(|name| json!([{"name": name}]))}})
+}
+
+#[test]
+fn terminating_endpoints_serve_only_when_none_is_ready() {
+    let stopped = json!({"conditions": {"ready": false, "serving": false, "terminating": true}});
+    let starting = json!({"conditions": {"ready": false}});
+    assert_eq!(
+        chosen(json!([{"conditions": draining()}, {}, stopped, starting])),
+        [2]
+    );
+    assert_eq!(
+        chosen(json!([{"conditions": draining()}, stopped, starting])),
+        [1]
+    );
+    assert_eq!(
+        chosen_with("", "Cluster", json!([stopped, starting])),
+        (vec![], WhenEmpty::Refuse)
+    );
+}
+
+#[test]
+fn a_local_policy_never_leaves_the_node() {
+    let local = |endpoints| chosen_with("", "Local", endpoints);
+    assert_eq!(
+        local(json!([{"nodeName": "other"}, {"nodeName": "node"}])).0,
+        [2]
+    );
+    assert_eq!(
+        local(json!([{"nodeName": "other"}, {"nodeName": "node", "conditions": draining()}])).0,
+        [2]
+    );
+    assert_eq!(
+        local(json!([{"nodeName": "other"}, {}])),
+        (vec![], WhenEmpty::Drop)
+    );
+    assert_eq!(local(json!([])), (vec![], WhenEmpty::Refuse));
+}
+
+#[test]
+fn zone_hints_count_only_when_all_have_them_and_one_is_for_this_zone() {
+    assert_eq!(
+        chosen(json!([hints("there", None), hints("here", None)])),
+        [2]
+    );
+    assert_eq!(
+        chosen(json!([hints("there", None), hints("here", None), {}])),
+        [1, 2, 3]
+    );
+    assert_eq!(
+        chosen(json!([hints("there", None), hints("far", None)])),
+        [1, 2]
+    );
+    assert_eq!(
+        chosen(json!([hints("there", None), hints("here", None), {"conditions": draining()}])),
+        [2]
+    );
+}
+
+#[test]
+fn node_hints_come_before_zone_hints_unless_their_gate_is_off() {
+    let endpoints = json!([
+        hints("there", Some("a")),
+        hints("here", Some("b")),
+        hints("here", Some("node"))
+    ]);
+    assert_eq!(chosen(endpoints.clone()), [3]);
+    assert_eq!(
+        chosen_with(
+            "featureGates: {PreferSameTrafficDistribution: false}",
+            "Cluster",
+            endpoints
+        )
+        .0,
+        [2, 3]
+    );
+    assert_eq!(
+        chosen(json!([hints("there", Some("a")), hints("here", Some("b"))])),
+        [2]
+    );
+}
+
+#[test]
+fn ports_match_by_name_and_protocol_and_endpoints_by_family() {
+    let mut bed = Bed::new("");
+    let ports = json!([{"name": "a", "port": 53}, {"name": "b", "port": 53, "protocol": "UDP"}]);
+    bed.service(
+        "dns",
+        json!({}),
+        Some(json!({"clusterIPs": ["fd5e:96::a", "10.96.0.10"], "ports": ports})),
+    );
+    let mut slice = slice_of(
+        "dns",
+        json!([{"addresses": ["10.244.0.1", "10.244.0.2"]}, {"addresses": ["junk"]}]),
+    );
+    slice["ports"] = json!([{"name": "b", "port": 5353, "protocol": "UDP"}, {"name": "a", "port": 1, "protocol": "SCTP"}]);
+    bed.slice("dns-1", Some(slice.clone()));
+    bed.slice("dns-2", Some(slice));
+    assert_eq!(
+        bed.rows(),
+        [
+            "10.96.0.10:53/TCP []",
+            "10.96.0.10:53/UDP [10.244.0.1:5353]",
+            "[fd5e:96::a]:53/TCP []",
+            "[fd5e:96::a]:53/UDP []"
+        ]
+    );
+}
+
+#[test]
+fn services_that_are_not_ours_get_no_row() {
+    let mut bed = Bed::new("antreaProxy: {skipServices: [ns/skipped, 10.96.0.5]}");
+    let other_proxy = json!({"service.kubernetes.io/service-proxy-name": "other"});
+    bed.service("headless", json!({}), Some(spec("None")));
+    bed.service(
+        "name",
+        json!({}),
+        Some(json!({"type": "ExternalName", "ports": [{"port": 80}]})),
+    );
+    bed.service("other", other_proxy.clone(), Some(spec("10.96.0.3")));
+    bed.service("skipped", json!({}), Some(spec("10.96.0.4")));
+    bed.service("by-address", json!({}), Some(spec("10.96.0.5")));
+    assert_eq!(bed.rows(), [""; 0]);
+
+    let mut bed = Bed::new("antreaProxy: {serviceProxyName: other}");
+    bed.service("plain", json!({}), Some(spec("10.96.0.2")));
+    bed.service("other", other_proxy, Some(spec("10.96.0.3")));
+    assert_eq!(bed.rows(), ["10.96.0.3:80/TCP []"]);
+}
+
+#[test]
+fn one_endpoint_changing_touches_its_service_alone() {
+    let mut bed = Bed::new("");
+    for number in 1..100 {
+        bed.service(
+            &format!("s{number}"),
+            json!({}),
+            Some(spec(&format!("10.96.0.{number}"))),
+        );
+    }
+    let slice = slice_of("s7", json!([{"addresses": ["10.244.0.1"]}]));
+    let updates = bed.slice("s7-1", Some(slice.clone()));
+    assert_eq!(
+        updates
+            .iter()
+            .map(|update| update.key().to_string())
+            .collect::<Vec<_>>(),
+        ["service 10.96.0.7:80/TCP"]
+    );
+    assert_eq!(bed.slice("s7-1", Some(slice)), []);
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Service(u8, Option<Value>),
+    Slice(u8, Option<Value>),
+    Zone(&'static str),
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let zone = || prop::sample::select(&["here", "there"][..]);
+    let service = (1..4u8, 80..82u16, any::<bool>()).prop_map(|(ip, port, local)| {
+        let policy = if local { "Local" } else { "Cluster" };
+        json!({"clusterIP": format!("10.96.0.{ip}"), "ports": [{"port": port}], "internalTrafficPolicy": policy})
+    });
+    let endpoint =
+        (1..6u8, any::<bool>(), any::<bool>(), zone()).prop_map(|(ip, ready, local, zone)| {
+            let mut endpoint = hints(zone, None);
+            endpoint["addresses"] = json!([format!("10.244.0.{ip}")]);
+            endpoint["conditions"] = if ready { json!({}) } else { draining() };
+            endpoint["nodeName"] = json!(if local { "node" } else { "other" });
+            endpoint
+        });
+    let slice = (0..3u8, prop::collection::vec(endpoint, 0..4))
+        .prop_map(|(service, endpoints)| slice_of(&service.to_string(), json!(endpoints)));
+    prop_oneof![
+        4 => (0..3u8, prop::option::weighted(0.8, service)).prop_map(|(name, spec)| Step::Service(name, spec)),
+        4 => (0..4u8, prop::option::weighted(0.8, slice)).prop_map(|(name, slice)| Step::Slice(name, slice)),
+        1 => zone().prop_map(Step::Zone),
+    ]
+}
+
+fn play(steps: impl IntoIterator<Item = Step>) -> DesiredState {
+    let mut bed = Bed::new("");
+    for step in steps {
+        match step {
+            Step::Service(name, spec) => drop(bed.service(&name.to_string(), json!({}), spec)),
+            Step::Slice(name, slice) => drop(bed.slice(&name.to_string(), slice)),
+            Step::Zone(zone) => bed.zone(zone),
+        }
+    }
+    bed.state
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn any_history_gives_the_rows_of_its_last_state(steps in prop::collection::vec(step(), 0..30)) {
+        let object = |step: &Step| match step {
+            Step::Zone(_) => (0, 0),
+            Step::Slice(name, _) => (1, *name),
+            Step::Service(name, _) => (2, *name),
+        };
+        let last: BTreeMap<_, _> = steps.iter().map(|step| (object(step), step.clone())).collect();
+        prop_assert_eq!(play(steps), play(last.into_values()));
+    }
+}

@@ -1,0 +1,67 @@
+//! Whether the agent can serve, and if not, what it waits for.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use seine_model::Kind;
+use tokio::sync::watch;
+
+use crate::reconcile::AllProgress;
+
+/// Once ready, the agent stays so. The loss of the API server or one failing row is no reason for
+/// every agent to turn unready together; those show in the log and the metrics.
+#[derive(Clone)]
+pub struct Readiness {
+    progress: watch::Receiver<AllProgress>,
+    cni_config: Arc<AtomicBool>,
+}
+
+impl Readiness {
+    pub fn new(progress: watch::Receiver<AllProgress>) -> Self {
+        Self {
+            progress,
+            cni_config: Arc::default(),
+        }
+    }
+
+    /// Resolves once every kind of row has been written to the kernel.
+    pub async fn caught_up(&self) {
+        let mut progress = self.progress.clone();
+        if progress
+            .wait_for(|all| all.iter().all(|kind| kind.caught_up))
+            .await
+            .is_err()
+        {
+            std::future::pending().await
+        }
+    }
+
+    pub fn cni_config_installed(&self) {
+        self.cni_config.store(true, Ordering::Relaxed);
+    }
+
+    /// Empty when ready.
+    pub fn waiting_for(&self) -> Vec<String> {
+        let mut waits = Vec::new();
+        for (kind, progress) in Kind::ALL.into_iter().zip(*self.progress.borrow()) {
+            if !progress.in_sync {
+                waits.push(source(kind).to_owned());
+            } else if !progress.caught_up {
+                waits.push(format!("{} rows to be written to the kernel", kind.name()));
+            }
+        }
+        if !self.cni_config.load(Ordering::Relaxed) {
+            waits.push("the CNI config to be installed".to_owned());
+        }
+        waits
+    }
+}
+
+fn source(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Node => "this Node's Pod CIDR and address, from the API server",
+        Kind::Peer => "the other Nodes, from the API server",
+        Kind::Pod => "the record of this Node's Pods",
+        Kind::Service => "Services and EndpointSlices, from the API server",
+    }
+}
