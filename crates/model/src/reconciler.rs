@@ -79,10 +79,29 @@ struct Backlog {
     in_sync: bool,
     caught_up: bool,
     resync: Resync,
-    /// Rows to write in the next pass.
+    /// Rows to write as soon as they fit in a batch.
     queued: BTreeSet<RowKey>,
     /// Rows whose last write failed.
     failed: BTreeMap<RowKey, Retry>,
+    /// Where a full batch ended. The next goes on from there, so that busy rows starve no others.
+    resume: Option<RowKey>,
+}
+
+impl Backlog {
+    fn next_batch(&mut self) -> BTreeSet<RowKey> {
+        let from = self.resume.unwrap_or(RowKey::Node);
+        let mut in_turn = self
+            .queued
+            .range(from..)
+            .chain(self.queued.range(..from))
+            .copied();
+        let batch: BTreeSet<_> = in_turn.by_ref().take(BATCH).collect();
+        self.resume = in_turn.next();
+        for row in &batch {
+            self.queued.remove(row);
+        }
+        batch
+    }
 }
 
 #[derive(Debug, Default)]
@@ -105,7 +124,7 @@ impl Reconciler {
         }
     }
 
-    /// Has a row written in the next pass, even if it is unchanged or waiting for a retry.
+    /// Has a row written without delay, even if it is unchanged or waiting for a retry.
     pub fn rewrite(&mut self, row: RowKey) {
         self.backlog_mut(row.kind()).queued.insert(row);
     }
@@ -220,9 +239,7 @@ impl Reconciler {
         outcomes: &mut Vec<Outcome>,
     ) {
         let backlog = self.backlog_mut(kind);
-        let mut batch: BTreeSet<RowKey> = std::iter::from_fn(|| backlog.queued.pop_first())
-            .take(BATCH)
-            .collect();
+        let mut batch = backlog.next_batch();
         let due = backlog.failed.iter().filter(|(_, retry)| retry.due <= now);
         batch.extend(due.map(|(row, _)| *row).take(BATCH));
 
