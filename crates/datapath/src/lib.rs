@@ -7,6 +7,8 @@
 //! What it installs outlives the process, and the next one adopts it without losing a packet.
 
 mod counters;
+#[cfg(feature = "suite")]
+pub mod suite;
 
 use std::net::SocketAddr;
 use std::time::Duration;

@@ -52,16 +52,16 @@ static __always_inline bool same_flow(const struct flow *a, const struct flow *b
 	       a->protocol == b->protocol;
 }
 
+/* Field by field: a compound literal would be built on the stack first. */
 static __always_inline void reverse_flow(struct flow *to, const struct flow *from)
 {
-	*to = (struct flow){
-		.src = from->dst,
-		.dst = from->src,
-		.sport = from->dport,
-		.dport = from->sport,
-		.link = from->link,
-		.protocol = from->protocol,
-	};
+	to->src = from->dst;
+	to->dst = from->src;
+	to->sport = from->dport;
+	to->dport = from->sport;
+	to->link = from->link;
+	to->protocol = from->protocol;
+	__builtin_memset(to->zero, 0, sizeof(to->zero));
 }
 
 /* IPv4's link-local range counts: node-local DNS caches and cloud services live there. */

@@ -9,7 +9,7 @@ struct answer {
 	struct addr src;
 	__u32 length; /* of all that follows the IP header */
 	__u32 sum;    /* of those bytes, with a zero checksum field */
-	__u32 checksum_offset;
+	__u32 checksum_offset; /* 0 where the checksum is in place already */
 	__u32 protocol;
 };
 
@@ -76,6 +76,8 @@ __verified_alone int send_answer(struct __sk_buff *skb, const struct packet *p, 
 	checksum = ETH_HLEN + ip_header_length(&p->flow) + a->checksum_offset;
 	if (turn_frame_around(skb) || store_ip_header(skb, a, &p->flow.src))
 		return drop(DROP_INTERNAL);
+	if (!a->checksum_offset)
+		return send_to_pod(skb, p->flow.link);
 	/* Not bpf_l4_csum_replace, which would leave the sum to a device if the Pod's packet did. */
 	if (bpf_l3_csum_replace(skb, checksum, 0, a->sum, 0) ||
 	    (a->protocol != IPPROTO_ICMP &&
@@ -84,16 +86,30 @@ __verified_alone int send_answer(struct __sk_buff *skb, const struct packet *p, 
 	return send_to_pod(skb, p->flow.link);
 }
 
-/* Replaces what follows the IP header with `a->length` bytes of a zero-padded buffer. */
-static __always_inline long store_answer(struct __sk_buff *skb, const struct packet *p, struct answer *a,
-					 const void *buffer, __u64 length, const __u32 room)
+/* The kernel will not cut off a checksum field that the Pod left to its device, and options may put
+ * that beyond the answer's end. What is kept for its sake is padding, which the IP header excludes.
+ */
+static __always_inline long resize(struct __sk_buff *skb, const struct packet *p, __u32 size)
+{
+	__u32 padded = p->l4 + sizeof(struct tcp_header);
+	long error = bpf_skb_change_tail(skb, size, 0);
+
+	return error && size < padded ? bpf_skb_change_tail(skb, padded, 0) : error;
+}
+
+/* Replaces what follows the IP header with `length` bytes of a zero-padded buffer. */
+static __always_inline long store_answer(struct __sk_buff *skb, const struct packet *p,
+					 struct answer *a, const void *buffer, __u64 length,
+					 const __u32 room)
 {
 	__u32 l4 = ETH_HLEN + ip_header_length(&p->flow);
 
+	a->length = length;
+	a->sum = sum_of(buffer, room, 0);
+	if (resize(skb, p, l4 + length))
+		return -1;
 	barrier_var(length);
 	if (length < 1 || length > room)
 		return -1;
-	a->length = length;
-	a->sum = sum_of(buffer, room, 0);
-	return bpf_skb_change_tail(skb, l4 + length, 0) ?: bpf_skb_store_bytes(skb, l4, buffer, length, 0);
+	return bpf_skb_store_bytes(skb, l4, buffer, length, 0);
 }

@@ -7,50 +7,28 @@
  */
 #pragma once
 
+#include "affinity.h"
 #include "lifetime.h"
 #include "route.h"
 #include "service.h"
 
 /* Outside `enum drop_reason`, with which these share a return value. */
 #define UNTRACKED (-1)
-#define REFUSE_EMPTY_SERVICE (-2)
-#define REFUSE_LOST_CONNECTION (-3)
-
-/* Whether both ends are still behind the links that the connection has for them. */
-__verified_alone int is_still_routed(struct connection *c)
-{
-	const struct flow *client;
-	const struct addr *peer;
-	struct hop hop = {};
-
-	if (!c)
-		return false;
-	client = &c->side[CLIENT].flow;
-	hop.flow.dst = c->side[SERVER].flow.src;
-	if (is_spoofed(client) || route(&hop, client->link) || hop.flow.link != c->side[SERVER].flow.link)
-		return false;
-	/* The other Node may have a new address. */
-	if (hop.flow.link == LINK_TUNNEL) {
-		c->node = hop.node;
-	} else if (client->link == LINK_TUNNEL) {
-		peer = node_of(&client->src);
-		if (peer)
-			c->node = *peer;
-		else if (!bpf_map_lookup_elem(&peer_nodes, &c->node))
-			return false;
-	}
-	return true;
-}
+#define TRANSLATED (-2)
+#define REFUSE_EMPTY_SERVICE (-3)
+#define REFUSE_LOST_CONNECTION (-4)
 
 /* Whether a new connection could be given the same server. */
-static __always_inline bool is_still_chosen(const struct connection *c)
+__verified_alone int is_still_chosen(const struct connection *c)
 {
-	const struct flow *server = &c->side[SERVER].flow;
-	struct endpoint endpoint = { .addr = server->src, .port = server->sport };
+	struct endpoint endpoint = {};
 
-	return !is_pod_link(c->side[CLIENT].flow.link) ||
-	       find_endpoint(&c->side[CLIENT].flow, &endpoint) ==
-		       (c->service ? SERVICE_ENDPOINT : SERVICE_NONE);
+	if (!c || !is_pod_link(c->side[CLIENT].flow.link))
+		return true;
+	endpoint.addr = c->side[SERVER].flow.src;
+	endpoint.port = c->side[SERVER].flow.sport;
+	return find_endpoint(&c->side[CLIENT].flow, &endpoint) ==
+	       (c->service ? SERVICE_ENDPOINT : SERVICE_NONE);
 }
 
 /* TCP and SCTP keep an endpoint that has left its Service. UDP moves with the client's next
@@ -63,7 +41,7 @@ static __always_inline bool still_holds(const struct match *m, const struct pack
 
 	if (m->sender->epoch == epoch && !opens)
 		return true;
-	if ((opens && (c->closed || both_finished(c))) || !is_still_routed(c))
+	if ((opens && c->closed) || !is_still_routed(c))
 		return false;
 	if (m->sender == &c->side[CLIENT] && (opens || p->flow.protocol == IPPROTO_UDP) &&
 	    !is_still_chosen(c))
@@ -90,17 +68,31 @@ __verified_alone int continue_connection(const struct packet *p, struct hop *hop
 	return 0;
 }
 
-/* Points `hop` at an endpoint, if a Pod dials a Service. */
-static __always_inline int translate(const struct packet *p, struct hop *hop, bool *translated)
+/* Another Node answers a Pod through the tunnel, even if it was asked at one of its own addresses
+ * and so through the gateway. Returns as `continue_connection` does.
+ */
+static __always_inline int continue_from_gateway(struct packet *p, struct hop *hop, __u32 epoch)
+{
+	int result;
+
+	if (p->flow.link != LINK_TUNNEL || opens_connection(p))
+		return UNTRACKED;
+	p->flow.link = LINK_GATEWAY;
+	result = continue_connection(p, hop, epoch);
+	p->flow.link = LINK_TUNNEL;
+	return result;
+}
+
+/* Points `hop` at an endpoint and returns TRANSLATED, if a Pod dials a Service. */
+__verified_alone int translate(const struct packet *p, struct hop *hop)
 {
 	struct node_settings *settings = array_at(&node, 0);
-	struct endpoint endpoint = {};
-	__u32 affinity = 0;
+	struct choice choice = {};
 	int answer;
 
-	if (!settings || !is_pod_link(p->flow.link) || !has_ports(p->flow.protocol))
-		return 0;
-	answer = pick_endpoint(&p->flow, &endpoint, &affinity);
+	if (!p || !hop || !settings)
+		return DROP_INTERNAL;
+	answer = pick_endpoint(&p->flow, &choice);
 	if (answer == SERVICE_NONE)
 		return 0;
 	/* Nothing says which endpoint it had, so tell the client at once. */
@@ -108,44 +100,35 @@ static __always_inline int translate(const struct packet *p, struct hop *hop, bo
 		return REFUSE_LOST_CONNECTION;
 	if (answer != SERVICE_ENDPOINT)
 		return answer == SERVICE_REFUSE ? REFUSE_EMPTY_SERVICE : DROP_NO_ENDPOINT;
-	if (affinity)
-		keep_affinity(&p->flow, &endpoint, affinity);
+	if (choice.affinity_seconds)
+		keep_affinity(&p->flow, &choice);
 
-	*translated = true;
-	hop->flow.dst = endpoint.addr;
-	hop->flow.dport = endpoint.port;
+	hop->flow.dst = choice.endpoint.addr;
+	hop->flow.dport = choice.endpoint.port;
 	/* Hairpin: a Pod would answer its own address without leaving its namespace. */
-	if (same_addr(&endpoint.addr, &p->flow.src))
-		hop->flow.src = *of_family(settings->gateway, &endpoint.addr);
-	return 0;
+	if (same_addr(&hop->flow.dst, &p->flow.src))
+		hop->flow.src = *of_family(settings->gateway, &hop->flow.dst);
+	return TRANSLATED;
 }
 
-static __always_inline int store_connection(const struct packet *p, struct hop *hop,
-					    const volatile __u8 *client_mac, bool service, __u32 epoch)
+/* Describes the connection that `p` opens, in a busy slot. */
+__verified_alone int fill_slot(struct connection *c, const struct packet *p, const struct hop *hop,
+			       __u32 now)
 {
-	__u32 now = now_seconds();
-	int slot = claim_slot(now), reason;
-	struct connection *c = array_at(&connections, slot);
 	struct match m;
 
-	if (!c)
-		return DROP_TABLE_FULL;
+	if (!c || !p || !hop)
+		return DROP_INTERNAL;
 	__builtin_memset(c->side, 0, sizeof(c->side));
 	c->opened = now;
-	c->service = service;
 	c->established = c->closed = false;
 	c->node = hop->node;
 	c->side[CLIENT].flow = p->flow;
 	reverse_flow(&c->side[SERVER].flow, &hop->flow);
-	copy_mac(c->side[CLIENT].mac, client_mac);
 	copy_mac(c->side[SERVER].mac, hop->mac);
-	c->side[CLIENT].epoch = c->side[SERVER].epoch = epoch;
 	m = (struct match){ c, &c->side[CLIENT], &c->side[SERVER] };
 	observe(&m, p, now);
-
-	reason = publish_slot(slot, now, has_ports(p->flow.protocol) ? PORT_ATTEMPTS : 1);
-	hop->flow.sport = c->side[SERVER].flow.dport;
-	return reason;
+	return 0;
 }
 
 /* Decides where a packet without a connection goes, and remembers it. For a packet from the tunnel,
@@ -153,22 +136,41 @@ static __always_inline int store_connection(const struct packet *p, struct hop *
  */
 __verified_alone int open_connection(const struct packet *p, struct hop *hop, __u32 epoch)
 {
-	bool translated = false;
-	struct pod *pod = NULL;
-	__u8 mac[ETH_ALEN];
-	int reason;
+	const struct pod *pod = NULL;
+	struct connection *c;
+	int result = 0, slot;
+	bool service;
+	__u32 now;
 
 	if (!p || !hop)
 		return DROP_INTERNAL;
+	hop->flow = p->flow;
 	if (is_pod_link(p->flow.link)) {
 		pod = sending_pod(&p->flow);
 		if (!pod)
 			return DROP_SPOOFED_SOURCE;
-		copy_mac(mac, pod->mac);
-	} else {
-		copy_mac(mac, gateway_mac);
+		if (has_ports(p->flow.protocol))
+			result = translate(p, hop);
 	}
-	hop->flow = p->flow;
-	reason = translate(p, hop, &translated) ?: route(hop, p->flow.link);
-	return reason ?: store_connection(p, hop, mac, translated, epoch);
+	service = result == TRANSLATED;
+	if (!result || service)
+		result = route(hop, p->flow.link);
+	if (result)
+		return result;
+
+	now = now_seconds();
+	slot = claim_slot(now);
+	c = array_at(&connections, slot);
+	if (!c)
+		return DROP_TABLE_FULL;
+	fill_slot(c, p, hop, now);
+	c->service = service;
+	c->side[CLIENT].epoch = c->side[SERVER].epoch = epoch;
+	if (pod)
+		copy_mac(c->side[CLIENT].mac, pod->mac);
+	else
+		copy_mac(c->side[CLIENT].mac, gateway_mac);
+	result = publish_slot(slot, now, has_ports(p->flow.protocol) ? PORT_ATTEMPTS : 1);
+	hop->flow.sport = c->side[SERVER].flow.dport;
+	return result;
 }

@@ -14,7 +14,7 @@
 /* A datagram of 64 kB at IPv4's smallest MTU. */
 #define FRAGMENTS_PER_DATAGRAM 128
 /* Outside `enum drop_reason`, with which it shares a return value. */
-#define FRAGMENT_HELD (-4)
+#define FRAGMENT_HELD (-5)
 
 static __always_inline struct datagram_key datagram_key_of(const struct packet *p)
 {
@@ -120,6 +120,7 @@ __verified_alone __u32 route_datagram(const struct packet *p, const struct hop *
 	if (!d)
 		return 0;
 	d->hop = *hop;
+	d->expires = now_seconds() + DATAGRAM_SECONDS;
 	held = __sync_lock_test_and_set(&d->held, DATAGRAM_ROUTED);
 	if (held == DATAGRAM_ROUTED) {
 		/* The id's last datagram lost a fragment. */

@@ -6,28 +6,48 @@
 #include "route.h"
 #include "table.h"
 
-/* The quoted transport checksum stays as it was: it covers bytes that are not quoted, so no
- * receiver can check it.
+/* The quoted transport checksum stays as it was: it covers bytes that need not be quoted, so no
+ * receiver checks it.
  */
-static __always_inline long rewrite_quotation(struct __sk_buff *skb, const struct packet *error,
-					      const struct packet *quoted, const struct flow *to)
+__verified_alone int rewrite_quotation(struct __sk_buff *skb, const struct packet *error,
+				       const struct packet *quoted, const struct flow *reply)
 {
-	__u32 checksum = error->l4 + offsetof(struct icmp_header, checksum);
-	__u32 change = address_change(&quoted->flow, to);
-	__be32 ports = ports_of(to);
+	__u32 checksum, change;
+	struct flow to;
+	__be32 ports;
 
-	return store_addresses(skb, error->l4 + sizeof(struct icmp_header), to, change, 0) ?:
-		       (is_ipv6(&to->src) ? bpf_l4_csum_replace(skb, checksum, 0, change, 0) : 0) ?:
-		       bpf_skb_store_bytes(skb, quoted->l4, &ports, sizeof(ports), 0) ?:
-		       bpf_l4_csum_replace(skb, checksum, ports_of(&quoted->flow), ports, sizeof(ports));
+	if (!error || !quoted || !reply)
+		return DROP_INTERNAL;
+	reverse_flow(&to, reply);
+	checksum = error->l4 + offsetof(struct icmp_header, checksum);
+	change = address_change(&quoted->flow, &to);
+	ports = ports_of(&to);
+	if (store_addresses(skb, error->l4 + sizeof(struct icmp_header), &to, change, 0) ||
+	    (is_ipv6(&to.src) && bpf_l4_csum_replace(skb, checksum, 0, change, 0)) ||
+	    bpf_skb_store_bytes(skb, quoted->l4, &ports, sizeof(ports), 0) ||
+	    bpf_l4_csum_replace(skb, checksum, ports_of(&quoted->flow), ports, sizeof(ports)))
+		return DROP_INTERNAL;
+	return 0;
 }
 
-/* Fills `hop`. The error travels as a reply to the quoted packet would. */
+/* Fills `hop` as for a reply to the quoted packet. */
+__verified_alone int follow_quotation(const struct flow *quoted, struct hop *hop)
+{
+	struct match m;
+
+	if (!quoted || !hop)
+		return DROP_INTERNAL;
+	reverse_flow(&hop->flow, quoted);
+	if (!find_connection(&hop->flow, now_seconds(), &m) || !follow_connection(&m, hop))
+		return DROP_NO_CONNECTION;
+	return 0;
+}
+
+/* Fills `hop`. */
 __verified_alone int relate_icmp_error(struct __sk_buff *skb, const struct packet *p, struct hop *hop)
 {
 	struct packet quoted = {};
-	struct flow flow;
-	struct match m;
+	int reason;
 
 	if (!p || !hop)
 		return DROP_INTERNAL;
@@ -36,17 +56,19 @@ __verified_alone int relate_icmp_error(struct __sk_buff *skb, const struct packe
 	if (parse_flow(skb, &quoted, p->l4 + sizeof(struct icmp_header), is_ipv6(&p->flow.src)) ||
 	    !same_addr(&quoted.flow.src, &p->flow.dst))
 		return DROP_MALFORMED;
-	quoted.flow.link = p->flow.link;
-	reverse_flow(&flow, &quoted.flow);
-	if (quoted.kind != PACKET_PLAIN || !find_connection(&flow, now_seconds(), &m) ||
-	    !follow_connection(&m, hop))
+	if (quoted.kind != PACKET_PLAIN)
 		return DROP_NO_CONNECTION;
-
-	reverse_flow(&flow, &hop->flow);
-	if (has_ports(flow.protocol) && rewrite_quotation(skb, p, &quoted, &flow))
-		return DROP_INTERNAL;
+	quoted.flow.link = p->flow.link;
+	reason = follow_quotation(&quoted.flow, hop);
+	/* See `continue_from_gateway`. */
+	if (reason && p->flow.link == LINK_TUNNEL) {
+		quoted.flow.link = LINK_GATEWAY;
+		reason = follow_quotation(&quoted.flow, hop);
+	}
+	if (!reason && has_ports(quoted.flow.protocol))
+		reason = rewrite_quotation(skb, p, &quoted, &hop->flow);
 	/* A router on the way keeps its address; the far end is known by the one that was dialled. */
 	if (!same_addr(&p->flow.src, &quoted.flow.dst))
 		hop->flow.src = p->flow.src;
-	return 0;
+	return reason;
 }

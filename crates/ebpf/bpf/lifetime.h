@@ -12,7 +12,7 @@
 #define OPENING_SECONDS 30
 /* Longer than the longest pause between retransmissions. */
 #define CLOSING_SECONDS 130
-/* Datagrams are a lasting flow once the client still sends after this. A DNS query is not. */
+/* Datagrams are a lasting flow if they are answered, and still pass after this. A query is not. */
 #define LASTING_FLOW_SECONDS 2
 
 static __always_inline bool seq_after(__u32 a, __u32 b)
@@ -20,9 +20,23 @@ static __always_inline bool seq_after(__u32 a, __u32 b)
 	return (__s32)(a - b) > 0;
 }
 
-static __always_inline bool both_finished(const struct connection *c)
+/* A FIN counts once the other end has acknowledged it, which it does for no stray one. */
+static __always_inline bool has_ended(const struct side *side)
 {
-	return c->side[CLIENT].finished && c->side[SERVER].finished;
+	return side->finished && side->acked == side->sent;
+}
+
+static __always_inline bool is_closing(const struct connection *c)
+{
+	const struct side *client = &c->side[CLIENT], *server = &c->side[SERVER];
+
+	return client->finished && server->finished && (has_ended(client) || has_ended(server));
+}
+
+/* An end resets at the number that it would send next, or at the one that it was asked for. */
+static __always_inline bool is_valid_reset(const struct side *me, __u32 seq)
+{
+	return !me->seen || me->sent - seq <= me->finished || seq == me->acked;
 }
 
 static __always_inline void observe_tcp(const struct match *m, const struct packet *p)
@@ -32,40 +46,40 @@ static __always_inline void observe_tcp(const struct match *m, const struct pack
 	bool accepts = (p->flags & (TCP_SYN | TCP_ACK)) == (TCP_SYN | TCP_ACK);
 
 	if (p->flags & TCP_RST) {
-		if (!me->seen || p->seq - me->acked <= me->sent - me->acked)
+		if (is_valid_reset(me, p->seq))
 			c->closed = true;
 		return;
 	}
 	/* A SYN on a working connection counts only once the other end accepts it. */
 	if (me->seen && opens_connection(p))
 		return;
-	if (!me->seen || accepts) {
-		me->acked = p->seq;
+	if (!me->seen || accepts)
+		me->sent = me->acked = p->seq;
+	/* Nothing follows a FIN, so a real one corrects what stray segments have claimed. */
+	if (p->flags & TCP_FIN || accepts || seq_after(p->seq_end, me->sent)) {
 		me->sent = p->seq_end;
-	} else if (seq_after(p->seq_end, me->sent)) {
-		me->sent = p->seq_end;
+		me->finished = p->flags & TCP_FIN;
 	}
 	if (accepts) {
 		peer->sent = peer->acked = p->ack;
-		peer->finished = me->finished = false;
+		peer->finished = false;
 	} else if (p->flags & TCP_ACK && peer->seen) {
 		c->established = true;
 		if (p->ack - peer->acked <= peer->sent - peer->acked)
 			peer->acked = p->ack;
 	}
-	me->finished |= p->flags & TCP_FIN;
 	/* This also revives a connection whose end answered a RST with a challenge. */
-	c->closed = both_finished(c) && me->acked == me->sent && peer->acked == peer->sent;
+	c->closed = has_ended(me) && has_ended(peer);
 }
 
 static __always_inline __u32 lifetime(const struct connection *c, __u8 protocol)
 {
 	__u32 idle = protocol == IPPROTO_TCP || protocol == IPPROTO_SCTP ? tcp_idle_seconds :
 									   udp_idle_seconds;
-	__u32 limit = c->closed	       ? CLOSED_SECONDS :
-		      !c->established  ? OPENING_SECONDS :
-		      both_finished(c) ? CLOSING_SECONDS :
-					 idle;
+	__u32 limit = c->closed	      ? CLOSED_SECONDS :
+		      !c->established ? OPENING_SECONDS :
+		      is_closing(c)   ? CLOSING_SECONDS :
+					idle;
 
 	return limit < idle ? limit : idle;
 }

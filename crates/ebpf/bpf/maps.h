@@ -12,6 +12,9 @@
 
 /* A global function is verified once and alone, which keeps loops around it cheap to verify. In
  * return it must treat each pointer argument as possibly null.
+ *
+ * The frames of a chain of calls share 512 bytes, and Linux 6.1 rounds each up to 32. So steps that
+ * need room are functions that are called one after the other, and not one from the other.
  */
 #define __verified_alone __noinline
 

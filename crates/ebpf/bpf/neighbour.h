@@ -42,13 +42,6 @@ struct advertisement {
 	__u8 mac[ETH_ALEN];
 };
 
-static __always_inline bool is_gateway(const struct addr *address)
-{
-	const struct node_settings *settings = array_at(&node, 0);
-
-	return settings && same_addr(address, of_family(settings->gateway, address));
-}
-
 /* An answer for a Pod's own address would look to it like a conflict. */
 static __always_inline int check_target(const struct addr *target, __u32 link)
 {

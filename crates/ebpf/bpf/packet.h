@@ -12,6 +12,7 @@
 
 #define IPV4_MORE_FRAGMENTS 0x2000
 #define IPV4_FRAGMENT_OFFSET 0x1fff
+#define IPV4_OPTION_BYTES 40
 #define IPV6_EXTENSION_HEADERS 6
 
 #define TCP_FIN 0x01
@@ -231,6 +232,36 @@ __verified_alone int parse_flow(struct __sk_buff *skb, struct packet *p, __u32 l
 	return 0;
 }
 
+/* Returns the length of an IPv4 option, 0 at the end of the list, or a drop reason negated. */
+__verified_alone int measure_option(struct __sk_buff *skb, __u32 offset)
+{
+	__u8 kind, length;
+
+	if (bpf_skb_load_bytes(skb, offset, &kind, sizeof(kind)))
+		return -DROP_MALFORMED;
+	if (kind == IPOPT_END || kind == IPOPT_NOOP)
+		return kind == IPOPT_NOOP;
+	/* The destination that the switch would judge is not the last. */
+	if (kind == IPOPT_LSRR || kind == IPOPT_SSRR)
+		return -DROP_UNSUPPORTED;
+	if (bpf_skb_load_bytes(skb, offset + 1, &length, sizeof(length)) || length < 2)
+		return -DROP_MALFORMED;
+	return length;
+}
+
+__verified_alone int check_ipv4_options(struct __sk_buff *skb, __u32 offset, __u32 end)
+{
+	int length;
+
+	for (int seen = 0; seen < IPV4_OPTION_BYTES && offset < end; seen++) {
+		length = measure_option(skb, offset);
+		if (length <= 0)
+			return -length;
+		offset += length;
+	}
+	return offset > end ? DROP_MALFORMED : 0;
+}
+
 static __always_inline int parse_tcp(struct __sk_buff *skb, struct packet *p)
 {
 	struct tcp_header tcp;
@@ -280,8 +311,10 @@ __verified_alone int parse_packet(struct __sk_buff *skb, struct packet *p)
 		return reason;
 	if (p->l4 + p->l4_length > skb->len)
 		return DROP_MALFORMED;
-	if (p->kind != PACKET_PLAIN)
-		return 0;
+	if (!ipv6 && p->l4 > ETH_HLEN + sizeof(struct iphdr))
+		reason = check_ipv4_options(skb, ETH_HLEN + sizeof(struct iphdr), p->l4);
+	if (reason || p->kind != PACKET_PLAIN)
+		return reason;
 	if (p->flow.protocol == IPPROTO_TCP)
 		return parse_tcp(skb, p);
 	if (p->flow.protocol == IPPROTO_SCTP)

@@ -1,26 +1,40 @@
 /* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
-/* Tells a Pod that its packet is refused: a reset for TCP, an ICMP error for the rest.
+/* Tells a Pod that its packet is refused: a reset for TCP, an abort for SCTP, an ICMP error for UDP.
  *
- * ICMP would not do for TCP. It arrives while connect() still holds the socket, and is then ignored.
+ * ICMP would not do for all. SCTP ignores it, and so does TCP while connect() still holds the socket.
  */
 #pragma once
 
 #include "answer.h"
+#include "sctp.h"
 
 /* The longest IPv4 header and then some of the transport's. */
 #define QUOTED_BYTES 88
 #define ICMP4_PORT_UNREACHABLE 3
 #define ICMP6_PORT_UNREACHABLE 4
 
-__verified_alone int answer_with_reset(struct __sk_buff *skb, const struct packet *p)
+#define SCTP_TAG_OFFSET 4
+#define SCTP_INITIATE_TAG_OFFSET 16
+#define SCTP_TAG_IS_REFLECTED 1
+
+struct sctp_abort {
+	__be16 sport;
+	__be16 dport;
+	__be32 tag;
+	__u32 checksum;
+	__u8 chunk;
+	__u8 flags;
+	__be16 length;
+};
+
+__verified_alone int store_reset(struct __sk_buff *skb, const struct packet *p, struct answer *a)
 {
-	struct answer a = { .protocol = IPPROTO_TCP,
-			    .checksum_offset = offsetof(struct tcp_header, checksum) };
 	struct tcp_header tcp = { .words = sizeof(tcp) / 4 << 4, .flags = TCP_RST };
 
-	if (!p)
-		return drop(DROP_INTERNAL);
-	a.src = p->flow.dst;
+	if (!p || !a)
+		return -1;
+	a->protocol = IPPROTO_TCP;
+	a->checksum_offset = offsetof(struct tcp_header, checksum);
 	tcp.sport = p->flow.dport;
 	tcp.dport = p->flow.sport;
 	if (p->flags & TCP_ACK) {
@@ -29,14 +43,34 @@ __verified_alone int answer_with_reset(struct __sk_buff *skb, const struct packe
 		tcp.flags |= TCP_ACK;
 		tcp.ack = bpf_htonl(p->seq_end);
 	}
-	if (store_answer(skb, p, &a, &tcp, sizeof(tcp), sizeof(tcp)))
-		return drop(DROP_INTERNAL);
-	return send_answer(skb, p, &a);
+	return store_answer(skb, p, a, &tcp, sizeof(tcp), sizeof(tcp));
 }
 
-__verified_alone int answer_with_unreachable(struct __sk_buff *skb, const struct packet *p)
+__verified_alone int store_abort(struct __sk_buff *skb, const struct packet *p, struct answer *a)
 {
-	struct answer a = { .checksum_offset = offsetof(struct icmp_header, checksum) };
+	union {
+		struct sctp_abort abort;
+		__u32 words[4];
+	} sctp = { { .chunk = SCTP_ABORT, .length = bpf_htons(4) } };
+	__u32 tag = SCTP_INITIATE_TAG_OFFSET;
+
+	if (!p || !a)
+		return -1;
+	a->protocol = IPPROTO_SCTP;
+	sctp.abort.sport = p->flow.dport;
+	sctp.abort.dport = p->flow.sport;
+	if (!opens_connection(p)) {
+		tag = SCTP_TAG_OFFSET;
+		sctp.abort.flags = SCTP_TAG_IS_REFLECTED;
+	}
+	if (bpf_skb_load_bytes(skb, p->l4 + tag, &sctp.abort.tag, sizeof(sctp.abort.tag)))
+		return -1;
+	sctp.abort.checksum = sctp_checksum(sctp.words, 4);
+	return store_answer(skb, p, a, &sctp, sizeof(sctp), sizeof(sctp));
+}
+
+__verified_alone int store_unreachable(struct __sk_buff *skb, const struct packet *p, struct answer *a)
+{
 	struct {
 		struct icmp_header icmp;
 		__u8 quoted[QUOTED_BYTES];
@@ -44,28 +78,37 @@ __verified_alone int answer_with_unreachable(struct __sk_buff *skb, const struct
 	__u64 length = skb->len - ETH_HLEN;
 	bool ipv6;
 
-	if (!p)
-		return drop(DROP_INTERNAL);
+	if (!p || !a)
+		return -1;
 	ipv6 = is_ipv6(&p->flow.src);
-	a.src = p->flow.dst;
-	a.protocol = ipv6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP;
+	a->protocol = ipv6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP;
+	a->checksum_offset = offsetof(struct icmp_header, checksum);
 	error.icmp.type = ipv6 ? ICMP6_UNREACHABLE : ICMP4_UNREACHABLE;
 	error.icmp.code = ipv6 ? ICMP6_PORT_UNREACHABLE : ICMP4_PORT_UNREACHABLE;
 	if (length > QUOTED_BYTES)
 		length = QUOTED_BYTES;
 	barrier_var(length);
-	if (length < 1 || length > QUOTED_BYTES || bpf_skb_load_bytes(skb, ETH_HLEN, error.quoted, length) ||
-	    store_answer(skb, p, &a, &error, sizeof(error.icmp) + length, sizeof(error)))
-		return drop(DROP_INTERNAL);
-	return send_answer(skb, p, &a);
+	if (length < 1 || length > QUOTED_BYTES ||
+	    bpf_skb_load_bytes(skb, ETH_HLEN, error.quoted, length))
+		return -1;
+	return store_answer(skb, p, a, &error, sizeof(error.icmp) + length, sizeof(error));
 }
 
 /* Returns the program's verdict. */
-static __always_inline int refuse(struct __sk_buff *skb, const struct packet *p, enum drop_reason reason)
+__verified_alone int refuse(struct __sk_buff *skb, const struct packet *p, enum drop_reason reason)
 {
-	int dropped = drop(reason);
+	struct answer a = {};
+	int error;
 
-	if (p->flags & TCP_RST)
-		return dropped;
-	return p->flow.protocol == IPPROTO_TCP ? answer_with_reset(skb, p) : answer_with_unreachable(skb, p);
+	count_drop(reason);
+	if (!p || p->flags & TCP_RST)
+		return TC_ACT_SHOT;
+	a.src = p->flow.dst;
+	if (p->flow.protocol == IPPROTO_TCP)
+		error = store_reset(skb, p, &a);
+	else if (p->flow.protocol == IPPROTO_SCTP)
+		error = store_abort(skb, p, &a);
+	else
+		error = store_unreachable(skb, p, &a);
+	return error ? drop(DROP_INTERNAL) : send_answer(skb, p, &a);
 }

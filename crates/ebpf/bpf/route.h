@@ -35,35 +35,76 @@ static __always_inline struct addr *node_of(const struct addr *address)
 	return bpf_map_lookup_elem(&peers, &key);
 }
 
-/* Completes `hop` for its flow's destination, for a packet that came in on `from`. */
-__verified_alone int route(struct hop *hop, __u32 from)
+static __always_inline bool is_gateway(const struct addr *address)
 {
-	struct node_settings *settings = array_at(&node, 0);
-	const struct addr *peer;
-	struct pod *pod;
+	const struct node_settings *settings = array_at(&node, 0);
 
-	if (!hop || !settings)
-		return DROP_INTERNAL;
-	pod = bpf_map_lookup_elem(&pods, &hop->flow.dst);
-	if (pod) {
-		hop->flow.link = pod->ifindex;
-		copy_mac(hop->mac, pod->mac);
-		return 0;
-	}
-	copy_mac(hop->mac, gateway_mac);
-	hop->flow.link = LINK_GATEWAY;
+	return settings && same_addr(address, of_family(settings->gateway, address));
+}
+
+struct route {
+	__u32 link;
+	const struct pod *pod;
+	const struct addr *node;
+};
+
+/* For a packet that came in on `from`. The link is LINK_NONE if there is no way. */
+static __always_inline struct route route_to(const struct addr *dst, __u32 from)
+{
+	const struct pod *pod = bpf_map_lookup_elem(&pods, dst);
+	const struct addr *peer;
+
+	if (pod)
+		return (struct route){ pod->ifindex, .pod = pod };
 	/* A peer may reach this Node's gateway address, but not use the Node as a router. */
 	if (from == LINK_TUNNEL)
-		return same_addr(&hop->flow.dst, of_family(settings->gateway, &hop->flow.dst)) ?
-			       0 :
-			       DROP_NO_ROUTE;
-	peer = node_of(&hop->flow.dst);
-	if (peer) {
-		hop->flow.link = LINK_TUNNEL;
-		hop->node = *peer;
-		return 0;
+		return (struct route){ is_gateway(dst) ? LINK_GATEWAY : LINK_NONE };
+	peer = node_of(dst);
+	if (peer)
+		return (struct route){ LINK_TUNNEL, .node = peer };
+	return (struct route){ from == LINK_GATEWAY ? LINK_NONE : LINK_GATEWAY };
+}
+
+/* Completes `hop` for its flow's destination. */
+__verified_alone int route(struct hop *hop, __u32 from)
+{
+	struct route found;
+
+	if (!hop)
+		return DROP_INTERNAL;
+	found = route_to(&hop->flow.dst, from);
+	hop->flow.link = found.link;
+	if (found.pod)
+		copy_mac(hop->mac, found.pod->mac);
+	else
+		copy_mac(hop->mac, gateway_mac);
+	if (found.node)
+		hop->node = *found.node;
+	return found.link == LINK_NONE ? DROP_NO_ROUTE : 0;
+}
+
+/* Whether both ends are still behind the links that the connection has for them. */
+__verified_alone int is_still_routed(struct connection *c)
+{
+	const struct flow *client, *server;
+	struct route found;
+
+	if (!c)
+		return false;
+	client = &c->side[CLIENT].flow;
+	server = &c->side[SERVER].flow;
+	found = route_to(&server->src, client->link);
+	if (found.link != server->link || is_spoofed(client))
+		return false;
+	if (client->link == LINK_TUNNEL) {
+		found.node = node_of(&client->src);
+		if (!found.node)
+			return bpf_map_lookup_elem(&peer_nodes, &c->node) != NULL;
 	}
-	return from == LINK_GATEWAY ? DROP_NO_ROUTE : 0;
+	/* The other Node may have a new address. */
+	if (found.node)
+		c->node = *found.node;
+	return true;
 }
 
 /* Finds the Node that sent a tunnel packet. Only known Nodes may, and only to our own address. */

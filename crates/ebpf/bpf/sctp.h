@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
-/* Corrects SCTP's CRC32c for new ports, without reading the rest of the packet.
+/* SCTP's CRC32c. It is corrected for new ports without reading the rest of the packet.
  *
  * A CRC is linear: the change to it is the CRC of the change, which here is four bytes followed by
  * zeros. That is those bytes, as a polynomial, times x^(8 * length).
@@ -12,6 +12,7 @@
 /* Polynomials are reflected: the top bit is x^0. */
 #define CRC32C_POLYNOMIAL 0x82f63b78
 #define CRC32C_X8 (1 << 23)
+#define CRC32C_X32 CRC32C_POLYNOMIAL
 
 __verified_alone __u32 crc32c_multiply(__u32 a, __u32 b)
 {
@@ -28,6 +29,17 @@ __verified_alone __u32 crc32c_multiply(__u32 a, __u32 b)
 static __always_inline __u32 little_endian(__u32 value)
 {
 	return __builtin_bswap32(bpf_htonl(value));
+}
+
+/* Of a whole packet of a few words, as its header holds it. */
+static __always_inline __u32 sctp_checksum(const __u32 *words, const int count)
+{
+	__u32 crc = ~0;
+
+#pragma unroll
+	for (int i = 0; i < count; i++)
+		crc = crc32c_multiply(crc ^ little_endian(words[i]), CRC32C_X32);
+	return little_endian(~crc);
 }
 
 __verified_alone int correct_sctp_checksum(struct __sk_buff *skb, const struct packet *p, __be32 ports)

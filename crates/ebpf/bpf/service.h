@@ -2,13 +2,14 @@
 /* Picks a Service's endpoint.
  *
  * The agent replaces a list of endpoints by writing a new revision, switching the Service to it and
- * deleting the old one. A reader that loses its revision half-way starts again.
+ * deleting the old one. The kernel gives a deleted entry's memory to the next new one at once, so a
+ * reader trusts what it has read only if the Service is unchanged afterwards.
  */
 #pragma once
 
 #include "address.h"
 
-#define REVISION_ATTEMPTS 3
+#define REVISION_ATTEMPTS 4
 
 enum service_answer {
 	SERVICE_ENDPOINT,
@@ -22,6 +23,19 @@ enum service_answer {
 static __always_inline struct frontend frontend_of(const struct flow *flow)
 {
 	return (struct frontend){ .addr = flow->dst, .port = flow->dport, .protocol = flow->protocol };
+}
+
+/* A lookup can miss an entry that is being replaced, but hardly twice. */
+static __always_inline const struct service *service_at(const struct frontend *frontend)
+{
+	return bpf_map_lookup_elem(&services, frontend) ?: bpf_map_lookup_elem(&services, frontend);
+}
+
+static __always_inline bool is_current(const struct endpoint_key *key, __u32 count)
+{
+	const struct service *service = bpf_map_lookup_elem(&services, &key->frontend);
+
+	return service && service->revision == key->revision && service->count == count;
 }
 
 struct search {
@@ -61,6 +75,7 @@ __verified_alone int find_endpoint(const struct flow *flow, const struct endpoin
 {
 	const struct service *service;
 	struct search s = {};
+	__u32 count;
 	int answer;
 
 	if (!flow || !wanted)
@@ -68,72 +83,59 @@ __verified_alone int find_endpoint(const struct flow *flow, const struct endpoin
 	s.key.frontend = frontend_of(flow);
 	s.wanted = *wanted;
 	for (int attempt = 0; attempt < REVISION_ATTEMPTS; attempt++) {
-		service = bpf_map_lookup_elem(&services, &s.key.frontend);
+		service = service_at(&s.key.frontend);
 		if (!service)
 			return SERVICE_NONE;
 		s.key.revision = service->revision;
 		s.low = 0;
-		s.high = service->count;
+		s.high = count = service->count;
 		answer = SERVICE_NO_SUCH_ENDPOINT;
-		for (int step = 0; step < 32 && s.low < s.high && answer == SERVICE_NO_SUCH_ENDPOINT; step++)
+		for (int step = 0; step < 32 && s.low < s.high; step++) {
 			answer = search_step(&s);
-		if (answer != SERVICE_REVISED)
+			if (answer != SERVICE_NO_SUCH_ENDPOINT)
+				break;
+		}
+		if (answer != SERVICE_REVISED && is_current(&s.key, count))
 			return answer;
 	}
 	return SERVICE_NO_SUCH_ENDPOINT;
 }
 
-/* Replaces `chosen` with the client's last endpoint, if that is recent and still there. */
-__verified_alone int keep_affinity(const struct flow *flow, struct endpoint *chosen, __u32 seconds)
-{
-	struct affinity fresh = { .used_ns = bpf_ktime_get_coarse_ns() }, *last;
-	struct affinity_key key;
+struct choice {
+	struct endpoint endpoint;
+	__u32 affinity_seconds;
+};
 
-	if (!flow || !chosen)
-		return 0;
-	key = (struct affinity_key){ .frontend = frontend_of(flow), .client = flow->src };
-	fresh.endpoint = *chosen;
-	/* Of a client's first connections on two CPUs, one inserts and the other follows it. */
-	last = bpf_map_lookup_elem(&affinities, &key);
-	if (!last && !bpf_map_update_elem(&affinities, &key, &fresh, BPF_NOEXIST))
-		return 0;
-	last = bpf_map_lookup_elem(&affinities, &key);
-	if (last && (__s64)(fresh.used_ns - last->used_ns) < seconds * 1000000000LL) {
-		*chosen = last->endpoint;
-		if (find_endpoint(flow, chosen) == SERVICE_ENDPOINT) {
-			last->used_ns = fresh.used_ns;
-			return 0;
-		}
-		*chosen = fresh.endpoint;
-	}
-	bpf_map_update_elem(&affinities, &key, &fresh, BPF_ANY);
-	return 0;
-}
-
-/* Picks an endpoint at random. `affinity` is the Service's timeout in seconds, or 0. */
-__verified_alone int pick_endpoint(const struct flow *flow, struct endpoint *chosen, __u32 *affinity)
+/* Picks an endpoint at random. */
+__verified_alone int pick_endpoint(const struct flow *flow, struct choice *choice)
 {
 	const struct endpoint *endpoint;
 	const struct service *service;
 	struct endpoint_key key;
+	__u32 count;
+	int answer;
 
-	if (!flow || !chosen || !affinity)
+	if (!flow || !choice)
 		return SERVICE_DROP;
 	key.frontend = frontend_of(flow);
 	for (int attempt = 0; attempt < REVISION_ATTEMPTS; attempt++) {
-		service = bpf_map_lookup_elem(&services, &key.frontend);
+		service = service_at(&key.frontend);
 		if (!service)
 			return SERVICE_NONE;
-		if (!service->count)
-			return service->drop_when_empty ? SERVICE_DROP : SERVICE_REFUSE;
 		key.revision = service->revision;
-		key.index = (__u64)bpf_get_prandom_u32() * service->count >> 32;
-		*affinity = service->affinity_seconds;
-		endpoint = bpf_map_lookup_elem(&endpoints, &key);
-		if (endpoint) {
-			*chosen = *endpoint;
-			return SERVICE_ENDPOINT;
+		count = service->count;
+		choice->affinity_seconds = service->affinity_seconds;
+		answer = service->drop_when_empty ? SERVICE_DROP : SERVICE_REFUSE;
+		if (count) {
+			key.index = (__u64)bpf_get_prandom_u32() * count >> 32;
+			endpoint = bpf_map_lookup_elem(&endpoints, &key);
+			if (!endpoint)
+				continue;
+			choice->endpoint = *endpoint;
+			answer = SERVICE_ENDPOINT;
 		}
+		if (is_current(&key, count))
+			return answer;
 	}
 	return SERVICE_DROP;
 }

@@ -7,7 +7,7 @@
 #include "refuse.h"
 #include "upkeep.h"
 
-static __always_inline int track(const struct packet *p, struct hop *hop)
+static __always_inline int track(struct packet *p, struct hop *hop)
 {
 	const struct node_settings *settings = array_at(&node, 0);
 	__u32 epoch;
@@ -18,6 +18,8 @@ static __always_inline int track(const struct packet *p, struct hop *hop)
 	/* Read before any other map, so that a change made after it is noticed by the next packet. */
 	epoch = READ_ONCE(settings->epoch);
 	result = continue_connection(p, hop, epoch);
+	if (result == UNTRACKED)
+		result = continue_from_gateway(p, hop, epoch);
 	if (result != UNTRACKED)
 		return result;
 	result = open_connection(p, hop, epoch);

@@ -13,6 +13,7 @@
 #include <linux/errno.h>
 
 #include "packet.h"
+#include "route.h"
 
 #define NEXT_GENERATION (SLOT_PHASE_MASK + 1)
 /* With nine slots in ten established, one new connection in a thousand finds no room. */
@@ -43,7 +44,8 @@ static __always_inline bool is_expired(const struct connection *c, __u32 now)
 /* Makes a slot busy, and the caller's, if it is still live at this version. */
 static __always_inline bool seize(struct connection *c, __u32 version)
 {
-	return swap_version(c, in_phase(version, SLOT_LIVE), in_phase(version + NEXT_GENERATION, SLOT_BUSY));
+	return swap_version(c, in_phase(version, SLOT_LIVE),
+			    in_phase(version + NEXT_GENERATION, SLOT_BUSY));
 }
 
 /* Ends a connection, and leaves its slot busy. */
@@ -88,17 +90,18 @@ __verified_alone int try_slot(__u32 slot, __u32 now, __u32 desperate)
 __verified_alone int claim_slot(__u32 now)
 {
 	struct cursors *cursor = array_at(&cursors, 0);
-	__u32 slot;
+	__u32 oldest, slot;
 
 	if (!cursor)
 		return -1;
-	slot = __sync_fetch_and_add(&cursor->connection, 1);
+	oldest = __sync_fetch_and_add(&cursor->connection, 1);
 	for (int probe = 0; probe < PROBES; probe++) {
-		slot %= connection_capacity;
+		/* Each half starts with the oldest slot, so that a query outlives the wait for its
+		 * answer. The next ones would not do: long-lived connections are often neighbours.
+		 */
+		slot = (probe % (PROBES / 2) ? bpf_get_prandom_u32() : oldest) % connection_capacity;
 		if (try_slot(slot, now, probe >= PROBES / 2))
 			return slot;
-		/* Not the next one: long-lived connections are often neighbours. */
-		slot = bpf_get_prandom_u32();
 	}
 	return -1;
 }
@@ -154,7 +157,7 @@ static __always_inline bool follow_connection(const struct match *m, struct hop 
 	return READ_ONCE(m->connection->version) == m->version;
 }
 
-/* Returns 0, -EEXIST where a connection that has not expired has the flow, or another error. */
+/* Returns 0, -EEXIST where a connection that is still of use has the flow, or another error. */
 __verified_alone int add_flow(const struct flow *flow, __u32 id, __u32 now)
 {
 	struct match other;
@@ -163,9 +166,14 @@ __verified_alone int add_flow(const struct flow *flow, __u32 id, __u32 now)
 	if (!flow)
 		return -EINVAL;
 	error = bpf_map_update_elem(&flows, flow, &id, BPF_NOEXIST);
-	if (error == -EEXIST && !find_connection(flow, now, &other))
-		error = bpf_map_update_elem(&flows, flow, &id, BPF_NOEXIST);
-	return error;
+	if (error != -EEXIST)
+		return error;
+	if (find_connection(flow, now, &other)) {
+		if (is_still_routed(other.connection))
+			return -EEXIST;
+		remove_connection(other.connection, other.version);
+	}
+	return bpf_map_update_elem(&flows, flow, &id, BPF_NOEXIST);
 }
 
 /* Servers may trust a port below 1024, so none crosses that line. */

@@ -49,7 +49,31 @@ int sweep(struct __sk_buff *skb)
 	return 0;
 }
 
-/* Adds a connection of an earlier table, unless it is here already. Returns 0 or a drop reason. */
+/* Whether this table has the connection, or a later one of its flow. The copy of an earlier pass
+ * learns what has happened in the old table since.
+ */
+static __always_inline bool is_imported(const struct connection *old, __u32 now)
+{
+	struct connection *c;
+	struct match m;
+
+	if (!find_connection(&old->side[CLIENT].flow, now, &m))
+		return false;
+	c = m.connection;
+	if (c->opened == old->opened && same_flow(&m.receiver->flow, &old->side[SERVER].flow)) {
+		c->established |= old->established;
+		c->closed |= old->closed;
+		if (old->closed || c->expires < old->expires)
+			c->expires = old->expires;
+		return true;
+	}
+	if (old->closed || (c->opened >= old->opened && !c->closed))
+		return true;
+	remove_connection(c, m.version);
+	return false;
+}
+
+/* Adds a connection of an earlier table. Returns 0 or a drop reason. */
 SEC("tc")
 int import(struct __sk_buff *skb)
 {
@@ -57,7 +81,7 @@ int import(struct __sk_buff *skb)
 	struct connection *c;
 	int slot;
 
-	if (is_expired(&import_job, now) || bpf_map_lookup_elem(&flows, &import_job.side[CLIENT].flow))
+	if (is_expired(&import_job, now) || is_imported(&import_job, now))
 		return 0;
 	slot = claim_slot(now);
 	c = array_at(&connections, slot);

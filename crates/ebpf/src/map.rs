@@ -1,15 +1,17 @@
 //! A BPF map whose keys and values are the skeleton's types rather than bytes.
 
 use std::marker::PhantomData;
+use std::os::fd::{AsFd, AsRawFd};
 use std::{ptr, slice};
 
-use libbpf_rs::{ErrorKind, MapCore, MapFlags, MapHandle};
+use libbpf_rs::{ErrorKind, MapCore, MapFlags, MapHandle, libbpf_sys};
+use nix::libc;
 
 use crate::Error;
 use crate::skeleton::types;
 
 /// Entries to a system call. More than any hash bucket holds, as the kernel requires.
-const BATCH: u32 = 1024;
+const BATCH: usize = 1024;
 
 /// A type that is nothing but its bytes.
 ///
@@ -103,6 +105,14 @@ impl<K: Plain, V: Plain> Map<K, V> {
         )
     }
 
+    /// Leaves an entry that is right alone, because a program can miss one that is being replaced.
+    pub fn ensure(&self, key: &K, value: &V) -> Result<(), Error> {
+        match self.get(key)? {
+            Some(found) if found.bytes() == value.bytes() => Ok(()),
+            _ => self.set(key, value),
+        }
+    }
+
     /// Succeeds if the key is absent already.
     pub fn remove(&self, key: &K) -> Result<(), Error> {
         match self.handle.delete(key.bytes()) {
@@ -111,13 +121,49 @@ impl<K: Plain, V: Plain> Map<K, V> {
         }
     }
 
-    pub fn entries(&self) -> Result<impl Iterator<Item = (K, V)>, Error> {
-        let entries = self.checked(self.handle.lookup_batch(
-            BATCH,
-            MapFlags::ANY,
-            MapFlags::ANY,
-        ))?;
-        Ok(entries.filter_map(|(key, value)| Some((K::from_bytes(&key)?, V::from_bytes(&value)?))))
+    pub fn entries(&self) -> Result<impl Iterator<Item = (K, V)> + use<K, V>, Error> {
+        let mut entries = Vec::new();
+        let mut position = None;
+        while self.checked(self.read_batch(&mut position, &mut entries))? {}
+        Ok(entries.into_iter())
+    }
+
+    /// Returns whether there are more. libbpf-rs's iterator cannot be used: it takes an error for
+    /// the end, and also a short batch, which a hash map gives whenever a bucket does not fit.
+    fn read_batch(
+        &self,
+        position: &mut Option<Vec<u8>>,
+        entries: &mut Vec<(K, V)>,
+    ) -> libbpf_rs::Result<bool> {
+        assert!(!self.handle.map_type().is_percpu());
+        let mut keys = vec![0_u8; BATCH * size_of::<K>()];
+        let mut values = vec![0_u8; BATCH * size_of::<V>()];
+        // A hash map's position is the number of a bucket, any other's a key.
+        let mut next = vec![0_u8; size_of::<K>().max(size_of::<u32>())];
+        let mut count = BATCH as u32;
+        // SAFETY: `new` has checked the sizes of keys and values, the map has one value to a key,
+        // and so each buffer has room for what the kernel writes to it.
+        let result = unsafe {
+            libbpf_sys::bpf_map_lookup_batch(
+                self.handle.as_fd().as_raw_fd(),
+                position
+                    .as_mut()
+                    .map_or(ptr::null_mut(), |at| at.as_mut_ptr().cast()),
+                next.as_mut_ptr().cast(),
+                keys.as_mut_ptr().cast(),
+                values.as_mut_ptr().cast(),
+                &mut count,
+                ptr::null(),
+            )
+        };
+        if result != 0 && result != -libc::ENOENT {
+            return Err(libbpf_rs::Error::from_raw_os_error(-result));
+        }
+        let keys = keys.chunks(size_of::<K>()).filter_map(K::from_bytes);
+        let values = values.chunks(size_of::<V>()).filter_map(V::from_bytes);
+        entries.extend(keys.zip(values).take(count as usize));
+        *position = Some(next);
+        Ok(result == 0)
     }
 
     /// Removes every entry that `keep` does not want.

@@ -29,7 +29,7 @@ impl Peers {
     pub fn write(&mut self, cidr: PodCidr, state: &DesiredState) -> Result<(), Error> {
         let replaced = match tunnel_to(cidr, state) {
             Some(address) => {
-                self.senders.set(&address.into(), &1)?;
+                self.senders.ensure(&address.into(), &1)?;
                 self.routes.set(&cidr.into(), &address.into())?;
                 self.installed.insert(cidr, address)
             }

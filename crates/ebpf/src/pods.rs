@@ -36,7 +36,8 @@ impl Pods {
         {
             programs.attach(Role::Pod, &link)?;
             for address in pod.addresses.iter() {
-                self.addresses.set(&address.into(), &entry(name, &link))?;
+                self.addresses
+                    .ensure(&address.into(), &entry(name, &link))?;
                 kept.push(address);
             }
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
 use libbpf_rs::{Object, PrintLevel, Program, ProgramInput, ProgramMut, TC_INGRESS, TcHook};
@@ -174,7 +175,8 @@ fn load_skeleton(options: &Options, pins: &Pins) -> libbpf_rs::Result<SwitchSkel
     let mut open = SwitchSkelBuilder::default().open(storage)?;
     let limits = options.connections;
 
-    let seconds = |idle: std::time::Duration| u32::try_from(idle.as_secs()).unwrap_or(u32::MAX / 2);
+    // The programs add these to the time since boot, in 32 bits.
+    let seconds = |idle: Duration| idle.as_secs().min((u32::MAX / 2).into()) as u32;
     if let Some(constants) = open.maps.rodata_data.as_deref_mut() {
         constants.connection_capacity = limits.capacity;
         constants.tcp_idle_seconds = seconds(limits.tcp_idle);

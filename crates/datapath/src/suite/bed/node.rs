@@ -1,0 +1,233 @@
+//! A Node: its namespace, its Pods, and the part of an agent that turns rows into writes.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Instant;
+
+use seine_model::{
+    DesiredState, DualStack, Family, Kind, NodeNetwork, Outcome, PodLink, Reconciler, RowKey,
+    Sandbox, Update, WriteError, Writer, Writers,
+};
+
+use super::namespace::Namespace;
+use super::stack::Stack;
+use super::wait::comes_true;
+use crate::suite::Backend;
+use crate::{Connection, ConnectionLimits, Counters, Datapath, DropReason};
+
+pub struct Node {
+    stack: Stack,
+    pub network: NodeNetwork,
+    agent: Mutex<Option<Agent>>,
+    pods_made: AtomicU8,
+    drops_seen: Mutex<BTreeMap<DropReason, u64>>,
+}
+
+struct Agent {
+    host: Box<dyn Writer + Send>,
+    datapath: Box<dyn Datapath>,
+    reconciler: Reconciler,
+}
+
+pub struct Pod {
+    stack: Stack,
+    pub link: PodLink,
+}
+
+impl Deref for Node {
+    type Target = Stack;
+
+    fn deref(&self) -> &Stack {
+        &self.stack
+    }
+}
+
+impl Deref for Pod {
+    type Target = Stack;
+
+    fn deref(&self) -> &Stack {
+        &self.stack
+    }
+}
+
+impl Node {
+    pub(super) fn new(stack: Stack, network: NodeNetwork) -> Self {
+        Self {
+            stack,
+            network,
+            agent: Mutex::default(),
+            pods_made: AtomicU8::default(),
+            drops_seen: Mutex::default(),
+        }
+    }
+
+    pub fn gateway(&self, family: Family) -> IpAddr {
+        self.network.pod_cidrs.get(family).unwrap().gateway()
+    }
+
+    /// Starts an agent that wants `state`, and has no kind in sync yet.
+    pub fn open(
+        &self,
+        backend: Backend,
+        limits: ConnectionLimits,
+        state: &DesiredState,
+    ) -> Result<(), WriteError> {
+        let mut agent = self.run(|| -> Result<_, WriteError> {
+            Ok(Agent {
+                host: (backend.open_host)()?,
+                datapath: (backend.open_datapath)(limits)?,
+                reconciler: Reconciler::default(),
+            })
+        })?;
+        rows(state.clone()).for_each(|update| agent.reconciler.update(update));
+        *self.agent.lock().unwrap() = Some(agent);
+        Ok(())
+    }
+
+    /// Declares these kinds in sync, and returns the rows that needed a write.
+    #[track_caller]
+    pub fn sync(&self, kinds: &[Kind]) -> Vec<RowKey> {
+        written(self.reconcile(|reconciler| {
+            for &kind in kinds {
+                reconciler.mark_in_sync(kind);
+                reconciler.resync(kind);
+            }
+        }))
+    }
+
+    /// Ends the agent, and returns what it wanted.
+    pub fn stop(&self) -> DesiredState {
+        let agent = self.agent.lock().unwrap().take().unwrap();
+        self.run(move || agent.reconciler.state().clone())
+    }
+
+    #[track_caller]
+    pub fn restart(&self, backend: Backend, limits: ConnectionLimits) {
+        self.open(backend, limits, &self.stop()).unwrap();
+        self.sync(&Kind::ALL);
+    }
+
+    #[track_caller]
+    pub fn apply(&self, updates: impl IntoIterator<Item = Update>) {
+        written(self.try_apply(updates));
+    }
+
+    /// Writes the rows, even those that are unchanged.
+    pub fn try_apply(&self, updates: impl IntoIterator<Item = Update>) -> Vec<Outcome> {
+        let updates = Vec::from_iter(updates);
+        self.reconcile(|reconciler| {
+            for update in updates {
+                reconciler.rewrite(update.key());
+                reconciler.update(update);
+            }
+        })
+    }
+
+    fn reconcile(&self, change: impl FnOnce(&mut Reconciler) + Send) -> Vec<Outcome> {
+        self.with_agent(|agent| {
+            change(&mut agent.reconciler);
+            let mut writers = Writers {
+                host: &mut *agent.host,
+                datapath: &mut *agent.datapath,
+            };
+            // The clock stands still, so a row that fails is not retried here.
+            let now = Instant::now();
+            let mut outcomes = Vec::new();
+            while agent.reconciler.next_due(now).is_some_and(|due| due <= now) {
+                outcomes.extend(agent.reconciler.pass(&mut writers, now));
+            }
+            outcomes
+        })
+    }
+
+    fn with_agent<T: Send>(&self, work: impl FnOnce(&mut Agent) -> T + Send) -> T {
+        self.run(|| work(self.agent.lock().unwrap().as_mut().expect("no agent runs")))
+    }
+
+    pub fn pod(&self) -> Pod {
+        let index = self.pods_made.load(Ordering::Relaxed).into();
+        let cidrs = self.network.pod_cidrs.iter();
+        self.pod_at(cidrs.map(|cidr| cidr.pod_address(index)).collect())
+    }
+
+    pub fn pod_at(&self, addresses: DualStack<IpAddr>) -> Pod {
+        let link = PodLink::new([0, 0, 0, 0, self.pods_made.fetch_add(1, Ordering::Relaxed)]);
+        let stack = Stack::new(Namespace::new(), addresses);
+        let sandbox = Some(Sandbox {
+            netns: stack.path().into(),
+            interface: "eth0".parse().unwrap(),
+        });
+        let row = seine_model::Pod { addresses, sandbox };
+        self.apply([Update::Pod(link, Some(row))]);
+        Pod { stack, link }
+    }
+
+    pub fn remove(&self, pod: &Pod) {
+        self.apply([Update::Pod(pod.link, None)]);
+    }
+
+    pub fn expire(&self) {
+        self.with_agent(|agent| agent.datapath.expire()).unwrap();
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.with_agent(|agent| agent.datapath.counters()).unwrap()
+    }
+
+    pub fn connections(&self) -> Vec<Connection> {
+        self.with_agent(|agent| agent.datapath.connections())
+            .unwrap()
+    }
+
+    /// Those that no assertion has accounted for. Every Pod's kernel sends some multicast when it
+    /// likes, so that is left out.
+    pub fn new_drops(&self) -> BTreeMap<DropReason, u64> {
+        let mut drops = self.counters().drops;
+        let seen = self.drops_seen.lock().unwrap();
+        drops.retain(|reason, count| {
+            *count -= seen.get(reason).unwrap_or(&0);
+            *count > 0 && *reason != DropReason::NotUnicast
+        });
+        drops
+    }
+
+    /// Waits until exactly these were dropped since the last call.
+    #[track_caller]
+    pub fn assert_drops(&self, expected: &[(DropReason, u64)]) {
+        let mut found = BTreeMap::new();
+        comes_true(|| {
+            found = self.new_drops();
+            found.values().sum::<u64>() >= expected.iter().map(|(_, count)| count).sum()
+        });
+        assert_eq!(found, expected.iter().copied().collect());
+        let mut seen = self.drops_seen.lock().unwrap();
+        for (reason, count) in found {
+            *seen.entry(reason).or_default() += count;
+        }
+    }
+}
+
+/// The updates that build `state`.
+pub fn rows(state: DesiredState) -> impl Iterator<Item = Update> {
+    let node = state.node.into_iter().map(|row| Update::Node(row.into()));
+    let peers = state.peers.into_iter();
+    let (pods, services) = (state.pods.into_iter(), state.services.into_iter());
+    node.chain(peers.map(|(key, row)| Update::Peer(key, Some(row))))
+        .chain(pods.map(|(key, row)| Update::Pod(key, Some(row))))
+        .chain(services.map(|(key, row)| Update::Service(key, Some(row))))
+}
+
+#[track_caller]
+fn written(outcomes: Vec<Outcome>) -> Vec<RowKey> {
+    let mut rows = Vec::new();
+    for outcome in outcomes {
+        match outcome {
+            Outcome::Written(row) => rows.push(row),
+            failure => panic!("{failure:?}"),
+        }
+    }
+    rows
+}

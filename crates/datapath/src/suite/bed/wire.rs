@@ -1,0 +1,136 @@
+//! A Pod's `eth0` as frames: what the switch is given, and what it gives back.
+
+use std::io::Read;
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+use nix::ifaddrs::getifaddrs;
+use nix::sys::socket::{bind, setsockopt, sockopt};
+use seine_model::MacAddr;
+use seine_model::wiring::GATEWAY_MAC;
+use socket2::{Domain, Socket, Type};
+
+use super::packet::Packet;
+use super::stack::Stack;
+use super::wait::{PATIENCE, first_readable};
+
+pub const ETHERTYPE_IPV4: u16 = 0x0800;
+pub const ETHERTYPE_ARP: u16 = 0x0806;
+pub const ETHERTYPE_IPV6: u16 = 0x86dd;
+const EVERY_ETHERTYPE: u16 = 3;
+const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
+
+pub struct Wire {
+    socket: Socket,
+    pub mac: MacAddr,
+}
+
+impl Stack {
+    /// The Pod's own kernel still gets every frame too.
+    pub fn tap(&self) -> Wire {
+        self.run(|| {
+            let link = getifaddrs()
+                .unwrap()
+                .filter(|found| found.interface_name == "eth0")
+                .find_map(|found| found.address?.as_link_addr().copied())
+                .unwrap();
+            let protocol = i32::from(EVERY_ETHERTYPE.to_be()).into();
+            let socket = Socket::new(Domain::PACKET, Type::RAW, Some(protocol)).unwrap();
+            bind(socket.as_raw_fd(), &link).unwrap();
+            setsockopt(&socket, sockopt::RcvBufForce, &(16 << 20)).unwrap();
+            socket.set_read_timeout(Some(PATIENCE)).unwrap();
+            let mac = MacAddr(link.addr().unwrap());
+            Wire { socket, mac }
+        })
+    }
+
+    /// The Pod's kernel gets no more IP, so it does not answer what a test makes up.
+    pub fn take_over(&self) -> Wire {
+        self.nft(
+            "add table inet deaf
+             add chain inet deaf input { type filter hook prerouting priority 0; policy drop; }",
+        );
+        self.tap()
+    }
+}
+
+pub fn ethertype_of(ip: &[u8]) -> u16 {
+    match ip[0] >> 4 {
+        4 => ETHERTYPE_IPV4,
+        _ => ETHERTYPE_IPV6,
+    }
+}
+
+pub fn frame(from: MacAddr, ethertype: u16, payload: &[u8]) -> Vec<u8> {
+    [
+        &GATEWAY_MAC.0,
+        &from.0[..],
+        &ethertype.to_be_bytes(),
+        payload,
+    ]
+    .concat()
+}
+
+impl Wire {
+    pub fn send(&self, packet: &Packet) {
+        self.send_ip(&packet.bytes());
+    }
+
+    pub fn send_ip(&self, bytes: &[u8]) {
+        self.send_frame(ethertype_of(bytes), bytes);
+    }
+
+    pub fn send_frame(&self, ethertype: u16, payload: &[u8]) {
+        let frame = frame(self.mac, ethertype, payload);
+        self.socket.send(&frame).unwrap();
+    }
+
+    /// `None` for a frame that the Pod itself sent.
+    #[track_caller]
+    fn read(&self) -> Option<(u16, Vec<u8>)> {
+        let mut frame = [0; 16384];
+        let length = (&self.socket).read(&mut frame).expect("nothing arrived");
+        if frame[6..12] == self.mac.0 {
+            return None;
+        }
+        assert_eq!(frame[..12], [self.mac.0, GATEWAY_MAC.0].concat());
+        let ethertype = u16::from_be_bytes([frame[12], frame[13]]);
+        Some((ethertype, frame[14..length].into()))
+    }
+
+    /// What follows the Ethernet header in the next frame of this type.
+    #[track_caller]
+    pub fn receive_frame(&self, ethertype: u16) -> Vec<u8> {
+        loop {
+            match self.read() {
+                Some((found, payload)) if found == ethertype => return payload,
+                _ => {}
+            }
+        }
+    }
+
+    /// The next IP packet, apart from the answers to neighbour discovery.
+    #[track_caller]
+    pub fn receive(&self) -> Packet {
+        loop {
+            if let Some(packet) = self.read().and_then(traffic) {
+                return packet;
+            }
+        }
+    }
+
+    /// Those that have arrived already.
+    pub fn drain(&self) -> Vec<Packet> {
+        let mut packets = Vec::new();
+        while first_readable([self.socket.as_fd()].into_iter(), Duration::ZERO).is_some() {
+            packets.extend(self.read().and_then(traffic));
+        }
+        packets
+    }
+}
+
+fn traffic((ethertype, payload): (u16, Vec<u8>)) -> Option<Packet> {
+    let packet = (ethertype != ETHERTYPE_ARP).then(|| Packet::parse(&payload))?;
+    let advertises = packet.protocol == 58 && packet.payload[0] == NEIGHBOUR_ADVERTISEMENT;
+    (!advertises).then_some(packet)
+}

@@ -1,0 +1,29 @@
+//! The behavioural suite against the eBPF datapath, and the tests of what only this backend has.
+
+use std::fs;
+
+use seine_datapath::suite::Backend;
+use seine_ebpf::{Ebpf, Options};
+use seine_host::Host;
+
+const BPFFS: &str = "/run/bpf";
+const EBPF: Backend = sized::<4096, 32768>();
+
+const fn sized<const SERVICES: u32, const ENDPOINTS: u32>() -> Backend {
+    Backend {
+        open_host: || Ok(Box::new(Host::open()?)),
+        open_datapath: |connections| {
+            // A failed test's output then has the verifier's log. Only the first call succeeds.
+            let _ = tracing_subscriber::fmt().with_test_writer().try_init();
+            fs::create_dir_all(BPFFS)?;
+            Ok(Box::new(Ebpf::open(&Options {
+                bpffs: BPFFS.into(),
+                connections,
+                max_services: SERVICES,
+                max_endpoints: ENDPOINTS,
+            })?))
+        },
+    }
+}
+
+seine_datapath::suite!(EBPF);
