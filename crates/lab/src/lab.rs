@@ -157,6 +157,13 @@ impl Lab {
         agent::pid(self, node)
     }
 
+    /// The API server's process, as the caller sees it. SIGSTOP and SIGCONT make an outage.
+    pub fn api_server_pid(&self) -> Result<Pid> {
+        let host = self.machine(Host::ControlPlane);
+        let pid = host.find_process("comm", |name| name.trim() == "kube-apiserver")?;
+        pid.ok_or_else(|| Error::Failed("the API server is not running".into()))
+    }
+
     /// Silently drops all of a host's traffic. Its link stays up.
     pub fn cut(&self, host: impl Into<Host>) -> Result<()> {
         underlay::connect(self, host.into(), false)

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 use std::{panic, thread};
@@ -34,8 +35,17 @@ impl Namespace {
         })
     }
 
+    /// The namespace that a file stands for, such as one in a Node's `/run/netns`.
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).could_not(format_args!("open {}", path.display()))?;
+        Ok(Self {
+            file: Arc::new(file),
+            cgroup: None,
+        })
+    }
+
     /// A new, empty namespace that lasts as long as its handles and sockets.
-    pub(crate) fn anonymous() -> Result<Self> {
+    pub fn anonymous() -> Result<Self> {
         let file = on_a_thread(|| {
             unshare(CloneFlags::CLONE_NEWNET)?;
             File::open("/proc/thread-self/ns/net")
@@ -102,7 +112,7 @@ impl Namespace {
     }
 
     /// The namespace's name for `ip link ... netns`.
-    pub(crate) fn path(&self) -> String {
+    pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd())
     }
 }
