@@ -1,9 +1,12 @@
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 
+# Where set-up puts Helm, and the folders of nft and iptables, which the tests run.
+export PATH := /usr/local/lib/seine-lab/bin:$(PATH):/usr/sbin:/sbin
+
 # The lab and the tests need root. Cargo itself never runs under sudo.
 ifneq ($(shell id -u),0)
 SUDO := sudo
-RUNNER := --config "target.'cfg(all())'.runner = 'sudo -E'"
+RUNNER := --config "target.'cfg(all())'.runner = ['sudo', '-E', 'env', 'PATH=$(PATH)']"
 endif
 
 .PHONY: build demo test dist setup
