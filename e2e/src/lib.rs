@@ -1,1 +1,38 @@
-//! End-to-end tests on the lab.
+//! Fixtures for the end-to-end tests, which are in `tests/e2e`, a file for each feature.
+//!
+//! Servers and clients are real sockets of the test process, made in the network namespaces of the
+//! lab's Pods and hosts. Every address list has one entry for each of the lab's IP families, IPv4
+//! first, so a loop over one covers both.
+//!
+//! Tests name their objects uniquely and leave them behind: the lab is thrown away.
+
+mod agent;
+mod client;
+mod cluster;
+mod harness;
+mod pod;
+mod program;
+mod sandbox;
+mod server;
+mod service;
+mod setup;
+mod stack;
+mod traffic;
+mod wait;
+
+pub mod packet;
+pub mod paths;
+pub mod sctp;
+
+pub use agent::Agent;
+pub use client::{Connection, Flow, Greeting, Protocol, SILENCE, TIMEOUT};
+pub use cluster::{AWAY, Cluster, HOME};
+pub use harness::{Skip, Suite};
+pub use pod::PodSpec;
+pub use sandbox::{CniError, Plugin, Sandbox};
+pub use server::Server;
+pub use service::{Endpoint, PORT, Service};
+pub use setup::Setup;
+pub use stack::Stack;
+pub use traffic::without_loss;
+pub use wait::{eventually, within};

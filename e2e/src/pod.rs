@@ -1,0 +1,87 @@
+//! Idle Pods in the namespace `default`, whose network namespaces the tests use.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use seine_lab::image::TOOLBOX;
+use seine_lab::{Lab, Node, Target};
+use serde_json::{Value, json};
+
+use crate::cluster::{merge, unique};
+use crate::{Stack, eventually};
+
+pub struct PodSpec {
+    name: String,
+    object: Value,
+}
+
+impl PodSpec {
+    pub fn new(stem: &str, node: Node) -> Self {
+        let name = unique(stem);
+        let object = json!({
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": name},
+            "spec": {
+                "nodeName": node.to_string(),
+                "terminationGracePeriodSeconds": 1,
+                "automountServiceAccountToken": false,
+                "enableServiceLinks": false,
+                "containers": [{"name": "toolbox", "image": TOOLBOX}],
+            },
+        });
+        Self { name, object }
+    }
+
+    /// Sets the label `app`.
+    pub fn app(self, app: &str) -> Self {
+        self.with(json!({"metadata": {"labels": {"app": app}}}))
+    }
+
+    pub fn with(mut self, overlay: Value) -> Self {
+        merge(&mut self.object, overlay);
+        self
+    }
+}
+
+pub fn start<const N: usize>(lab: &Lab, specs: [PodSpec; N]) -> Result<[Stack; N]> {
+    let objects: Vec<_> = specs.iter().map(|spec| &spec.object).collect();
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+    let create = ["create", "--validate=false", "--filename=-"];
+    lab.kubectl().run_with_input(create, &list.to_string())?;
+    let pods = specs.iter().map(|spec| running(lab, &spec.name));
+    let pods = pods.collect::<Result<Vec<_>>>()?;
+    pods.try_into().map_err(|_| anyhow!("a Pod is missing"))
+}
+
+pub fn running(lab: &Lab, name: &str) -> Result<Stack> {
+    let kubectl = lab.kubectl();
+    let started = eventually(&format!("Pod {name} to start"), || {
+        kubectl.run([
+            "wait",
+            "--for=condition=Ready",
+            "--timeout=10s",
+            "pod",
+            name,
+        ])?;
+        let pod = kubectl.json(["get", "pod", name])?;
+        let ips = pod["status"]["podIPs"].as_array().context("no address")?;
+        let ips = ips.iter().map(|entry| entry["ip"].clone()).collect();
+        let stack = Stack {
+            name: name.into(),
+            node: pod["spec"]["nodeName"]
+                .as_str()
+                .map(str::parse)
+                .transpose()?,
+            addresses: serde_json::from_value(ips)?,
+            namespace: lab.namespace(Target::pod("default", name))?,
+        };
+        // After a reboot the status describes the old sandbox for a while.
+        let held = stack.run("ip -oneline address")?;
+        let holds = |address| held.contains(&format!(" {address}/"));
+        ensure!(stack.addresses.iter().all(holds), "it holds {held}");
+        Ok(stack)
+    });
+    started.with_context(|| {
+        let about = format!("--field-selector=involvedObject.name={name}");
+        kubectl.run(["get", "events", &about]).unwrap_or_default()
+    })
+}

@@ -1,0 +1,131 @@
+//! Sharing the work with kube-proxy, or leaving it all to it.
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use seine_e2e::Setup::{Iptables, Nftables};
+use seine_e2e::{AWAY, Cluster, HOME, Server, Service, Suite, paths};
+use serde_json::{Value, json};
+
+use crate::permissions;
+
+pub fn register(suite: &mut Suite) {
+    suite.alone(
+        &[Iptables, Nftables],
+        seine_serves_pods_and_kube_proxy_serves_the_rest,
+    );
+    suite.with_values(
+        &[Iptables],
+        &["antreaProxy.enable=false"],
+        with_the_proxy_off_kube_proxy_serves_pods,
+    );
+    suite.with_values(
+        &[Nftables],
+        &["featureGates.AntreaProxy=false"],
+        with_the_gate_off_kube_proxy_serves_pods,
+    );
+    suite.with_values(
+        &[Nftables],
+        &["antreaProxy.skipServices={default/by-name,10.96.0.50,fd5e:96::50}"],
+        skipped_services_are_left_to_kube_proxy,
+    );
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Proxy {
+    Seine,
+    KubeProxy,
+}
+
+/// Makes a Service, and checks who translates the client's packets to it. Those that reach the
+/// Node's own stack with the ClusterIP still on them are kube-proxy's.
+fn is_served_by(cluster: &Cluster, overlay: Value, expected: Proxy) -> Result<()> {
+    let servers = Server::group([&cluster.near, &cluster.far])?;
+    let service = Service::create(cluster, overlay)?;
+    service.set_servers(&servers.each_ref())?;
+    // An agent that has a later Service has had its chance with this one.
+    service.gives(&cluster.client, &servers.each_ref())?;
+    Service::of(cluster, &servers.each_ref())?;
+
+    let node = cluster.node(HOME)?;
+    for (protocol, to) in service.frontends() {
+        let (family, ip) = (if to.is_ipv4() { "ip" } else { "ip6" }, to.ip());
+        node.run(&format!(
+            "nft add table inet tap ; \
+             add chain inet tap tap {{ type filter hook prerouting priority -310 ; }} ; \
+             add rule inet tap tap {family} daddr {ip} counter"
+        ))?;
+        cluster.client.greet(protocol, to)?;
+        let untouched = node.run("nft list table inet tap")?.contains("packets 0 ");
+        node.run("nft delete table inet tap")?;
+        let proxy = if untouched {
+            Proxy::Seine
+        } else {
+            Proxy::KubeProxy
+        };
+        assert_eq!(proxy, expected, "{protocol:?} to {to}");
+    }
+    Ok(())
+}
+
+/// A Node's own connections to a ClusterIP, and those from outside to a NodePort.
+fn kube_proxy_serves_nodes_and_outside(cluster: &Cluster) -> Result<()> {
+    let servers = Server::group([&cluster.near, &cluster.far])?;
+    let service = Service::selecting(
+        cluster,
+        "backend",
+        servers[0].port,
+        json!({"type": "NodePort"}),
+    )?;
+    service.gives(&cluster.node(HOME)?, &servers.each_ref())?;
+
+    let mut object = cluster.get(&format!("service/{}", service.name))?;
+    for (index, protocol) in seine_e2e::Protocol::BOTH.into_iter().enumerate() {
+        let port = serde_json::from_value(object["spec"]["ports"][index]["nodePort"].take())?;
+        for address in cluster.lab.addresses(AWAY)? {
+            let to = SocketAddr::new(address, port);
+            cluster
+                .outside
+                .settles_on(protocol, to, &servers.each_ref())?;
+            cluster
+                .client
+                .settles_on(protocol, to, &servers.each_ref())?;
+        }
+    }
+    Ok(())
+}
+
+fn seine_serves_pods_and_kube_proxy_serves_the_rest(cluster: &Cluster) -> Result<()> {
+    is_served_by(cluster, json!({}), Proxy::Seine)?;
+    paths::services(cluster)?;
+    kube_proxy_serves_nodes_and_outside(cluster)
+}
+
+fn with_the_proxy_off_kube_proxy_serves_pods(cluster: &Cluster) -> Result<()> {
+    is_served_by(cluster, json!({}), Proxy::KubeProxy)?;
+    paths::all(cluster)?;
+    kube_proxy_serves_nodes_and_outside(cluster)?;
+    // Those from before the change are gone too.
+    assert_eq!(cluster.agent(HOME).entries("services")?, 0);
+    assert_eq!(
+        permissions::of_agent(cluster)?,
+        ["list nodes", "watch nodes"]
+    );
+    Ok(())
+}
+
+fn with_the_gate_off_kube_proxy_serves_pods(cluster: &Cluster) -> Result<()> {
+    with_the_proxy_off_kube_proxy_serves_pods(cluster)
+}
+
+fn skipped_services_are_left_to_kube_proxy(cluster: &Cluster) -> Result<()> {
+    is_served_by(
+        cluster,
+        json!({"metadata": {"name": "by-name"}}),
+        Proxy::KubeProxy,
+    )?;
+    let by_address =
+        json!({"clusterIP": "10.96.0.50", "clusterIPs": ["10.96.0.50", "fd5e:96::50"]});
+    is_served_by(cluster, json!({"spec": by_address}), Proxy::KubeProxy)?;
+    is_served_by(cluster, json!({}), Proxy::Seine)
+}

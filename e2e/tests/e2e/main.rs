@@ -1,0 +1,53 @@
+//! Seine on the lab: real Nodes, real Pods, and the chart as users install it.
+//!
+//! Needs root, the lab's programs, no other lab running, and `cargo build -p seine -p seine-lab`.
+
+mod addresses;
+mod affinity;
+mod cni;
+mod config;
+mod connections;
+mod endpoints;
+mod kube_proxy;
+mod mtu;
+mod node_stack;
+mod nodes;
+mod permissions;
+mod pod_network;
+mod restart;
+mod service_edits;
+mod services;
+mod spoofing;
+mod topology;
+mod transport;
+
+use std::process::ExitCode;
+
+use seine_e2e::Suite;
+
+fn main() -> ExitCode {
+    let mut suite = Suite::default();
+    for register in [
+        pod_network::register,
+        cni::register,
+        addresses::register,
+        services::register,
+        endpoints::register,
+        affinity::register,
+        topology::register,
+        service_edits::register,
+        kube_proxy::register,
+        connections::register,
+        spoofing::register,
+        permissions::register,
+        mtu::register,
+        transport::register,
+        node_stack::register,
+        config::register,
+        restart::register,
+        nodes::register,
+    ] {
+        register(&mut suite);
+    }
+    suite.run()
+}

@@ -1,0 +1,117 @@
+//! The network outlives the agent, and a new agent takes it over without a lost packet.
+
+use std::thread;
+
+use anyhow::{Result, ensure};
+use nix::sys::signal::{Signal, kill};
+use seine_e2e::Setup::{Dual, Ipv6, Nftables, NoEncap};
+use seine_e2e::{
+    AWAY, Cluster, HOME, PodSpec, Server, Service, Suite, eventually, paths, without_loss,
+};
+use serde_json::json;
+
+pub fn register(suite: &mut Suite) {
+    suite.alone(
+        &[Dual, Ipv6, NoEncap, Nftables],
+        killing_the_agents_loses_nothing,
+    );
+    suite.alone(&[Dual], rolling_the_agents_loses_nothing);
+    suite.alone(
+        &[Dual],
+        a_new_agent_prunes_only_once_it_has_heard_from_the_api_server,
+    );
+    suite.alone(&[Ipv6], resizing_the_tables_keeps_the_connections);
+}
+
+fn kill_both(cluster: &Cluster) -> Result<()> {
+    thread::scope(|scope| {
+        let other = scope.spawn(|| cluster.agent(AWAY).kill());
+        cluster.agent(HOME).kill()?;
+        other.join().expect("a kill does not panic")
+    })
+}
+
+fn settle_both(cluster: &Cluster) -> Result<()> {
+    cluster.agent(HOME).settle()?;
+    cluster.agent(AWAY).settle()
+}
+
+fn killing_the_agents_loses_nothing(cluster: &Cluster) -> Result<()> {
+    without_loss(cluster, || {
+        // The second kill meets agents that are still starting.
+        kill_both(cluster)?;
+        kill_both(cluster)?;
+        settle_both(cluster)
+    })?;
+    let [new] = cluster.pods([PodSpec::new("new", AWAY)])?;
+    paths::between(cluster, &new, &cluster.client)?;
+    paths::services(cluster)
+}
+
+fn rolling_the_agents_loses_nothing(cluster: &Cluster) -> Result<()> {
+    let lab = &cluster.lab;
+    let pids = || anyhow::Ok([lab.agent_pid(HOME)?, lab.agent_pid(AWAY)?]);
+    let old = pids()?;
+    without_loss(cluster, || {
+        cluster.kubectl("rollout restart --namespace=kube-system daemonset/seine-agent")?;
+        lab.wait_ready()?;
+        settle_both(cluster)
+    })?;
+    assert!(pids()?.iter().all(|pid| !old.contains(pid)));
+    Ok(())
+}
+
+fn a_new_agent_prunes_only_once_it_has_heard_from_the_api_server(cluster: &Cluster) -> Result<()> {
+    let (client, agent) = (&cluster.client, cluster.agent(HOME));
+    let [near, far] = Server::group([&cluster.near, &cluster.far])?;
+    let (deleted, edited) = (
+        Service::of(cluster, &[&far])?,
+        Service::of(cluster, &[&far])?,
+    );
+    let api_server = cluster.lab.api_server_pid()?;
+
+    without_loss(cluster, || {
+        agent.freeze()?;
+        deleted.delete()?;
+        edited.set_servers(&[&near])?;
+        let added = Service::create(cluster, json!({}))?;
+        added.set_servers(&[&far])?;
+
+        kill(api_server, Signal::SIGSTOP)?;
+        kill_both(cluster)?;
+        // The Pods' rows need no API server. Once they are known, the agent has had its chance.
+        eventually("the agent to restore its Pods", || {
+            ensure!(agent.metric("seine_rows{kind=\"pod\"}")? >= 2, "it has not");
+            Ok(())
+        })?;
+        deleted.gives(client, &[&far])?;
+        edited.gives(client, &[&far])?;
+        assert!(agent.get("/readyz").is_err());
+
+        kill(api_server, Signal::SIGCONT)?;
+        settle_both(cluster)?;
+        deleted.gives(client, &[&deleted.decoy()?])?;
+        edited.gives(client, &[&near])?;
+        added.gives(client, &[&far])
+    })
+}
+
+fn resizing_the_tables_keeps_the_connections(cluster: &Cluster) -> Result<()> {
+    let sizes = [
+        "ebpf.maxConnections=200000",
+        "ebpf.maxServices=1000",
+        "ebpf.maxEndpoints=5000",
+    ];
+    without_loss(cluster, || {
+        cluster.configure(&sizes)?;
+        for (table, size) in [
+            ("connections", 200_000),
+            ("services", 1000),
+            ("endpoints", 5000),
+        ] {
+            let metric = format!("seine_table_capacity{{table=\"{table}\"}}");
+            assert_eq!(cluster.agent(HOME).metric(&metric)?, size);
+        }
+        cluster.configure(&[])
+    })
+}
