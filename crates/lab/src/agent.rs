@@ -23,7 +23,6 @@ pub struct Agent {
     pub restarts: u64,
     /// Why its container is not running.
     waiting: Option<String>,
-    generation: String,
 }
 
 impl Agent {
@@ -39,7 +38,6 @@ impl Agent {
             waiting: waiting["reason"]
                 .as_str()
                 .map(|reason| format!("{reason} {}", text(&waiting["message"]))),
-            generation: text(&pod["metadata"]["labels"]["pod-template-generation"]),
         }
     }
 
@@ -53,26 +51,28 @@ impl Agent {
     }
 }
 
-/// The agents, and the generation of the DaemonSet's Pod template.
 pub struct Agents {
     pub all: Vec<Agent>,
-    generation: Value,
+    /// Whether all are of the current template. A Pod's own generation does not tell: a rollback
+    /// keeps the Pods that it never reached.
+    rolled: bool,
 }
 
 impl Agents {
     pub fn fetch(lab: &Lab) -> Result<Self> {
         let get = ["get", "--namespace=kube-system", "daemonsets,pods"];
-        let (mut all, mut generation) = (Vec::new(), Value::Null);
+        let (mut all, mut rolled) = (Vec::new(), false);
         for item in lab.kubectl().items(get)? {
             let metadata = &item["metadata"];
             if item["kind"] == "DaemonSet" && metadata["name"] == "seine-agent" {
-                generation =
-                    metadata["annotations"]["deprecated.daemonset.template.generation"].clone();
+                let status = &item["status"];
+                rolled = status["observedGeneration"] == metadata["generation"]
+                    && status["updatedNumberScheduled"] == status["desiredNumberScheduled"];
             } else if item["kind"] == "Pod" && metadata["labels"]["component"] == "seine-agent" {
                 all.push(Agent::of(&item));
             }
         }
-        Ok(Self { all, generation })
+        Ok(Self { all, rolled })
     }
 
     pub fn on(&self, node: Node) -> Option<&Agent> {
@@ -83,10 +83,8 @@ impl Agents {
     pub fn unready(&self, lab: &Lab, node: Node) -> Option<String> {
         Some(match self.on(node) {
             None => format!("{node} has no agent Pod"),
-            Some(agent) if self.generation != agent.generation => {
-                format!("the agent on {node} is yet to be replaced")
-            }
             Some(agent) if !agent.ready => format!("the agent on {node} is not ready"),
+            Some(_) if !self.rolled => "an agent is yet to be replaced".into(),
             // The Pod's status lags behind a kill or a reboot.
             Some(_) => pid(lab, node).err()?.to_string(),
         })
