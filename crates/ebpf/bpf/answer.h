@@ -106,10 +106,7 @@ static __always_inline long store_answer(struct __sk_buff *skb, const struct pac
 
 	a->length = length;
 	a->sum = sum_of(buffer, room, 0);
-	if (resize(skb, p, l4 + length))
-		return -1;
-	barrier_var(length);
-	if (length < 1 || length > room)
+	if (resize(skb, p, l4 + length) || !check_length(&length, room))
 		return -1;
 	return bpf_skb_store_bytes(skb, l4, buffer, length, 0);
 }

@@ -50,13 +50,15 @@ static __always_inline bool still_holds(const struct match *m, const struct pack
 	return true;
 }
 
-/* Fills `hop` from the packet's connection, or returns UNTRACKED. */
-__verified_alone int continue_connection(const struct packet *p, struct hop *hop, __u32 epoch)
+/* Fills `hop` from the packet's connection, or returns UNTRACKED. Verified with each caller, which
+ * spares every packet a copy of its flow.
+ */
+static __noinline int continue_connection(const struct packet *p, struct hop *hop, __u32 epoch)
 {
 	__u32 now = now_seconds();
 	struct match m;
 
-	if (!p || !hop || !find_connection(&p->flow, now, &m))
+	if (!find_connection(&p->flow, now, &m))
 		return UNTRACKED;
 	if (!still_holds(&m, p, epoch)) {
 		remove_connection(m.connection, m.version);

@@ -57,8 +57,7 @@ static __always_inline int hold_fragment(struct __sk_buff *skb, struct datagram 
 	struct held_fragment *slot;
 	__u32 ticket, last;
 
-	barrier_var(length);
-	if (!cursor || length < 1 || length > HELD_FRAGMENT_BYTES)
+	if (!cursor || !check_length(&length, HELD_FRAGMENT_BYTES))
 		return DROP_ORPHAN_FRAGMENT;
 	ticket = (__sync_fetch_and_add(&cursor->fragment, 1) & 0x7fffffff) + 1;
 	slot = fragment_at(ticket);
@@ -143,8 +142,8 @@ __verified_alone __u32 send_held_fragment(struct __sk_buff *skb, const struct pa
 		return 0;
 	next = slot->next;
 	length = READ_ONCE(slot->length);
-	barrier_var(length);
-	if (length < 1 || length > HELD_FRAGMENT_BYTES || bpf_skb_change_tail(skb, ETH_HLEN + length, 0) ||
+	if (!check_length(&length, HELD_FRAGMENT_BYTES) ||
+	    bpf_skb_change_tail(skb, ETH_HLEN + length, 0) ||
 	    bpf_skb_store_bytes(skb, ETH_HLEN, slot->bytes, length, BPF_F_RECOMPUTE_CSUM))
 		return 0;
 	/* After the copy, because it shows that the slot was not reused during it. */

@@ -33,12 +33,13 @@ __verified_alone int rewrite_quotation(struct __sk_buff *skb, const struct packe
 /* Fills `hop` as for a reply to the quoted packet. */
 __verified_alone int follow_quotation(const struct flow *quoted, struct hop *hop)
 {
+	struct flow reply;
 	struct match m;
 
 	if (!quoted || !hop)
 		return DROP_INTERNAL;
-	reverse_flow(&hop->flow, quoted);
-	if (!find_connection(&hop->flow, now_seconds(), &m) || !follow_connection(&m, hop))
+	reverse_flow(&reply, quoted);
+	if (!find_connection(&reply, now_seconds(), &m) || !follow_connection(&m, hop))
 		return DROP_NO_CONNECTION;
 	return 0;
 }

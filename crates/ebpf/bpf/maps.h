@@ -11,7 +11,8 @@
 #include "types.h"
 
 /* A global function is verified once and alone, which keeps loops around it cheap to verify. In
- * return it must treat each pointer argument as possibly null.
+ * return it must treat each pointer argument as possibly null, and on Linux 6.1 must copy what one
+ * points to before using it as a map's key.
  *
  * The frames of a chain of calls share 512 bytes, and Linux 6.1 rounds each up to 32. So steps that
  * need room are functions that are called one after the other, and not one from the other.

@@ -45,7 +45,7 @@ struct advertisement {
 /* An answer for a Pod's own address would look to it like a conflict. */
 static __always_inline int check_target(const struct addr *target, __u32 link)
 {
-	const struct pod *pod = bpf_map_lookup_elem(&pods, target);
+	const struct pod *pod = pod_at(*target);
 
 	if (pod)
 		return pod->ifindex == link ? DROP_NOT_UNICAST : 0;

@@ -84,6 +84,21 @@ struct packet {
 	__u8 zero;
 };
 
+/* For a length from 1 to `room`, and in a form that Linux 6.1 can follow: it learns nothing from a
+ * comparison with zero.
+ */
+static __always_inline bool check_length(__u64 *length, const __u32 room)
+{
+	__u64 last = *length - 1;
+
+	barrier_var(last);
+	if (last >= room)
+		return false;
+	barrier_var(last);
+	*length = last + 1;
+	return true;
+}
+
 static __always_inline bool has_ports(__u8 protocol)
 {
 	return protocol == IPPROTO_TCP || protocol == IPPROTO_UDP || protocol == IPPROTO_SCTP;

@@ -87,8 +87,7 @@ __verified_alone int store_unreachable(struct __sk_buff *skb, const struct packe
 	error.icmp.code = ipv6 ? ICMP6_PORT_UNREACHABLE : ICMP4_PORT_UNREACHABLE;
 	if (length > QUOTED_BYTES)
 		length = QUOTED_BYTES;
-	barrier_var(length);
-	if (length < 1 || length > QUOTED_BYTES ||
+	if (!check_length(&length, QUOTED_BYTES) ||
 	    bpf_skb_load_bytes(skb, ETH_HLEN, error.quoted, length))
 		return -1;
 	return store_answer(skb, p, a, &error, sizeof(error.icmp) + length, sizeof(error));

@@ -15,10 +15,20 @@ static __always_inline bool is_pod_link(__u32 link)
 	return link != LINK_GATEWAY && link != LINK_TUNNEL;
 }
 
+static __always_inline struct pod *pod_at(struct addr address)
+{
+	return bpf_map_lookup_elem(&pods, &address);
+}
+
+static __always_inline bool is_peer(struct addr address)
+{
+	return bpf_map_lookup_elem(&peer_nodes, &address);
+}
+
 /* The Pod that owns a flow's source, if the flow arrives on that Pod's link. */
 static __always_inline struct pod *sending_pod(const struct flow *flow)
 {
-	struct pod *pod = bpf_map_lookup_elem(&pods, &flow->src);
+	struct pod *pod = pod_at(flow->src);
 
 	return pod && pod->ifindex == flow->link ? pod : NULL;
 }
@@ -51,7 +61,7 @@ struct route {
 /* For a packet that came in on `from`. The link is LINK_NONE if there is no way. */
 static __always_inline struct route route_to(const struct addr *dst, __u32 from)
 {
-	const struct pod *pod = bpf_map_lookup_elem(&pods, dst);
+	const struct pod *pod = pod_at(*dst);
 	const struct addr *peer;
 
 	if (pod)
@@ -99,7 +109,7 @@ __verified_alone int is_still_routed(struct connection *c)
 	if (client->link == LINK_TUNNEL) {
 		found.node = node_of(&client->src);
 		if (!found.node)
-			return bpf_map_lookup_elem(&peer_nodes, &c->node) != NULL;
+			return is_peer(c->node);
 	}
 	/* The other Node may have a new address. */
 	if (found.node)
@@ -124,8 +134,7 @@ static __always_inline int tunnel_sender(struct __sk_buff *skb, struct addr *sen
 		return DROP_UNKNOWN_TUNNEL_PEER;
 	}
 	if (!settings || key.tunnel_id != tunnel_vni ||
-	    !same_addr(&local, of_family(settings->transport, &local)) ||
-	    !bpf_map_lookup_elem(&peer_nodes, sender))
+	    !same_addr(&local, of_family(settings->transport, &local)) || !is_peer(*sender))
 		return DROP_UNKNOWN_TUNNEL_PEER;
 	return 0;
 }

@@ -49,12 +49,14 @@ struct search {
 __verified_alone int search_step(struct search *s)
 {
 	const struct endpoint *middle;
+	struct endpoint_key key;
 	__s64 order = 0;
 
 	if (!s)
 		return SERVICE_REVISED;
-	s->key.index = s->low + (s->high - s->low) / 2;
-	middle = bpf_map_lookup_elem(&endpoints, &s->key);
+	key = s->key;
+	key.index = s->low + (s->high - s->low) / 2;
+	middle = bpf_map_lookup_elem(&endpoints, &key);
 	if (!middle)
 		return SERVICE_REVISED;
 #pragma unroll
@@ -64,9 +66,9 @@ __verified_alone int search_step(struct search *s)
 	if (!order)
 		return SERVICE_ENDPOINT;
 	if (order < 0)
-		s->low = s->key.index + 1;
+		s->low = key.index + 1;
 	else
-		s->high = s->key.index;
+		s->high = key.index;
 	return SERVICE_NO_SUCH_ENDPOINT;
 }
 

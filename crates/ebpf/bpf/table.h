@@ -158,13 +158,16 @@ static __always_inline bool follow_connection(const struct match *m, struct hop 
 }
 
 /* Returns 0, -EEXIST where a connection that is still of use has the flow, or another error. */
-__verified_alone int add_flow(const struct flow *flow, __u32 id, __u32 now)
+__verified_alone int add_flow(__u32 id, __u32 now)
 {
+	const struct connection *c = array_at(&connections, id >> 1);
+	const struct flow *flow;
 	struct match other;
 	int error;
 
-	if (!flow)
+	if (!c)
 		return -EINVAL;
+	flow = &c->side[id & 1].flow;
 	error = bpf_map_update_elem(&flows, flow, &id, BPF_NOEXIST);
 	if (error != -EEXIST)
 		return error;
@@ -201,7 +204,7 @@ __verified_alone int publish_slot(__u32 slot, __u32 now, __u32 port_attempts)
 		return DROP_INTERNAL;
 	reply = &c->side[SERVER].flow;
 	for (__u32 attempt = 0; attempt < PORT_ATTEMPTS && attempt < port_attempts; attempt++) {
-		error = add_flow(reply, side_id(slot, SERVER), now);
+		error = add_flow(side_id(slot, SERVER), now);
 		if (error != -EEXIST)
 			break;
 		reply->dport = another_port(reply->dport);
@@ -214,7 +217,7 @@ __verified_alone int publish_slot(__u32 slot, __u32 now, __u32 port_attempts)
 	/* Live first, so that a CPU which loses the race for the client's flow can follow it at once. */
 	live = in_phase(c->version, SLOT_LIVE);
 	swap_version(c, c->version, live);
-	error = add_flow(&c->side[CLIENT].flow, side_id(slot, CLIENT), now);
+	error = add_flow(side_id(slot, CLIENT), now);
 	if (!error)
 		return 0;
 	if (seize(c, live)) {
