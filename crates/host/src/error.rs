@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use seine_model::{InterfaceName, PodCidr, PodLink, TunnelKind};
 
@@ -12,6 +13,10 @@ use seine_model::{InterfaceName, PodCidr, PodLink, TunnelKind};
 pub enum Error {
     #[error("cannot {action}: {cause}")]
     System { action: String, cause: String },
+    #[error(
+        "{program} did not finish in {limit:?}; does something else keep changing the firewall?"
+    )]
+    Stalled { program: String, limit: Duration },
     #[error("{0} is not as it should be")]
     Drifted(String),
     #[error("the Node's own network is not known yet")]

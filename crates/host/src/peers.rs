@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use seine_model::{DesiredState, NodeNetwork, Peer, PodCidr};
 
-use crate::firewall::{Table, overlap};
+use crate::firewall::Table;
 use crate::netlink::Rtnetlink;
 use crate::{Error, routes};
 
@@ -89,7 +89,7 @@ pub fn resync(
 
 /// Refuses a row whose route would take the Node's own Pods, or its way to the peer.
 pub fn admit(node: &NodeNetwork, cidr: PodCidr, peer: Peer) -> Result<(), Error> {
-    if let Some(other) = node.pod_cidrs.iter().find(|local| overlap(*local, cidr)) {
+    if let Some(other) = node.pod_cidrs.iter().find(|local| local.overlaps(cidr)) {
         return Err(Error::Overlap { cidr, other });
     }
     let mut transport = node.transport.addresses.iter().chain([peer.address]);

@@ -126,6 +126,10 @@ impl PodCidr {
         Family::of(self.0.addr())
     }
 
+    pub fn overlaps(self, other: Self) -> bool {
+        self.0.contains(&other.0) || other.0.contains(&self.0)
+    }
+
     /// The first address of the range, which the Node holds.
     pub fn gateway(self) -> IpAddr {
         self.at(1)

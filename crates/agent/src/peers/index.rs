@@ -78,9 +78,7 @@ impl Index {
             .iter()
             .filter_map(|name| self.nodes.get_key_value(name));
         let (name, node) = claimants.max_by_key(|(_, node)| node.created)?;
-        let overlaps =
-            |own: PodCidr| own.net().contains(&cidr.net()) || cidr.net().contains(&own.net());
-        if local.pod_cidrs.iter().any(overlaps) {
+        if local.pod_cidrs.iter().any(|own| own.overlaps(cidr)) {
             tracing::warn!(node = %name, %cidr, "ignoring a Pod CIDR that overlaps this Node's");
             return None;
         }

@@ -14,6 +14,5 @@ mod watch;
 
 pub use forward::ensure_forward_accepts;
 pub use nftables::Nftables;
-pub use peer_sets::overlap;
 pub use table::Table;
 pub use watch::Watch;

@@ -5,11 +5,6 @@ use std::net::IpAddr;
 
 use seine_model::{Peer, PodCidr};
 
-/// Two CIDRs overlap only if one contains the other.
-pub fn overlap(a: PodCidr, b: PodCidr) -> bool {
-    a.net().contains(&b.net()) || b.net().contains(&a.net())
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Elements {
     pub cidrs: BTreeSet<PodCidr>,
@@ -111,7 +106,7 @@ impl PeerSets {
         let before = self.cidrs.range(..cidr).next_back();
         let after = self.cidrs.range(cidr..).next();
         let mut neighbours = before.into_iter().chain(after).map(|(other, _)| *other);
-        neighbours.find(|other| *other != cidr && overlap(*other, cidr))
+        neighbours.find(|other| *other != cidr && other.overlaps(cidr))
     }
 }
 
@@ -205,7 +200,7 @@ mod tests {
                 held.nodes = accepted.values().flatten().map(|peer| peer.address).collect();
                 prop_assert_eq!(sets.change_from(&held), Change::default());
                 for a in &held.cidrs {
-                    prop_assert!(held.cidrs.iter().all(|b| a == b || !overlap(*a, *b)));
+                    prop_assert!(held.cidrs.iter().all(|b| a == b || !a.overlaps(*b)));
                 }
             }
         }

@@ -129,10 +129,16 @@ impl Table {
             self.peers = PeerSets::adopt(&found, |cidr| self.peers.address_of(cidr));
         }
         let (change, refused) = self.peers.update(rows.iter().map(|(c, p)| (*c, *p)));
-        if change != Change::default() && self.commit_peers(Script::default(), &change).is_err() {
-            // The sets may not be as we left them.
-            let found = self.read_peers()?.elements;
-            self.commit_peers(Script::default(), &self.peers.change_from(&found))?;
+        if change != Change::default() {
+            match self.commit_peers(Script::default(), &change) {
+                Ok(()) => {}
+                Err(error @ Error::Stalled { .. }) => return Err(error),
+                // The sets may not be as we left them.
+                Err(_) => {
+                    let found = self.read_peers()?.elements;
+                    self.commit_peers(Script::default(), &self.peers.change_from(&found))?;
+                }
+            }
         }
         self.peers_are_current = true;
         Ok(refused)
