@@ -33,10 +33,9 @@ fn the_installed_config_names_only_versions_that_the_plugin_speaks(
         .node_root(HOME)?
         .join("etc/cni/net.d/10-seine.conflist");
     let config: Value = serde_json::from_slice(&fs::read(file)?)?;
-    assert_eq!(
-        config["cniVersions"],
-        json!(["0.3.1", "0.4.0", "1.0.0", "1.1.0"])
-    );
+    // From 1.1.0 on, a runtime would turn the Node NotReady while the agent is down.
+    assert_eq!(config["cniVersion"], "1.0.0");
+    assert_eq!(config.get("cniVersions"), None);
     let answer = Plugin::new(cluster, HOME, "1.1.0").call("VERSION", None, json!({}))?;
     let spoken = json!(["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"]);
     assert_eq!(answer["supportedVersions"], spoken);

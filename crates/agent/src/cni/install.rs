@@ -13,11 +13,10 @@ use crate::file::{self, Durability};
 const PLUGIN: &str = "seine-cni";
 const CONFIG_NAME: &str = "10-seine.conflist";
 
-/// containerd 1.6 reads only `cniVersion`, and knows nothing after 1.0.0. Newer runtimes take the
-/// highest of `cniVersions` that they know.
+/// Not 1.1.0, though the plugin speaks it. A runtime would then call STATUS, and kubelet would mark
+/// the Node NotReady while the agent is down or the range is full, which evicts Pods that work.
 const CONFIG: &str = r#"{
   "cniVersion": "1.0.0",
-  "cniVersions": ["0.3.1", "0.4.0", "1.0.0", "1.1.0"],
   "name": "seine",
   "plugins": [{ "type": "seine-cni" }]
 }
