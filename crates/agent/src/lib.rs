@@ -15,6 +15,7 @@ mod reconcile;
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::thread;
+use std::time::Duration;
 
 use seine_api::config::{AgentConfig, DatapathConfig};
 use seine_datapath::{ConnectionLimits, Datapath};
@@ -28,6 +29,7 @@ use crate::readiness::Readiness;
 use crate::reconcile::{Loop, Rows};
 
 const BPFFS: &str = "/sys/fs/bpf";
+const MONITOR_RETRY: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -145,7 +147,14 @@ fn report_drift(
     links_changed: &watch::Sender<()>,
 ) -> Result<Infallible, Error> {
     loop {
-        let drift = monitor.wait()?;
+        let drift = match monitor.wait() {
+            Ok(drift) => drift,
+            Err(error) => {
+                tracing::warn!(%error, "cannot watch the Node's network for changes; will retry");
+                thread::sleep(MONITOR_RETRY);
+                continue;
+            }
+        };
         drift.kinds.into_iter().for_each(|kind| rows.resync(kind));
         if drift.transport {
             links_changed.send_replace(());

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use std::future::ready;
 use std::mem;
 
-use futures::{Stream, StreamExt};
+use futures::{Stream, StreamExt, TryStreamExt};
 use kube::core::DeserializeGuard;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
@@ -38,17 +38,20 @@ where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
     let mut tracker = Tracker::new(project);
-    watcher::watcher(Api::<DeserializeGuard<K>>::all(client), config.page_size(PAGE_SIZE))
-        .default_backoff()
-        .filter_map(move |event| {
-            ready(match event {
-                Ok(event) => tracker.accept(event),
-                Err(error) => {
-                    tracing::warn!(resource = %K::plural(&()), error = %WriteError::from(error), "cannot watch; will retry");
-                    None
-                }
-            })
-        })
+    watcher::watcher(
+        Api::<DeserializeGuard<K>>::all(client),
+        config.page_size(PAGE_SIZE),
+    )
+    .try_filter_map(move |event| ready(Ok(tracker.accept(event))))
+    // Only here, because any item resets the backoff, and each retry starts with `Event::Init`.
+    .default_backoff()
+    .filter_map(|batch| {
+        let warn = |error| {
+            let (resource, error) = (K::plural(&()), WriteError::from(error));
+            tracing::warn!(%resource, %error, "cannot watch; will retry");
+        };
+        ready(batch.map_err(warn).ok())
+    })
 }
 
 struct Tracker<P, F> {
