@@ -168,15 +168,20 @@ fn enter(entrances: &[File]) -> io::Result<()> {
 fn delegate(dir: &Path) -> Result<()> {
     let control = dir.join("cgroup.subtree_control");
     let enabled = files::read_text(&control)?;
-    for controller in NEEDED_CONTROLLERS {
-        if !enabled.split_whitespace().any(|name| name == controller) {
-            fs::write(&control, format!("+{controller}")).could_not(format_args!(
-                "enable the {controller} controller in {}",
-                control.display()
-            ))?;
-        }
+    let missing: Vec<_> = NEEDED_CONTROLLERS
+        .into_iter()
+        .filter(|needed| !enabled.split_whitespace().any(|name| name == *needed))
+        .map(|needed| format!("+{needed}"))
+        .collect();
+    // One write, so that a refusal changes nothing.
+    match fs::write(&control, missing.join(" ")) {
+        Err(error) if error.kind() == ErrorKind::ResourceBusy => Err(Error::Failed(format!(
+            "the cgroup {} holds processes, so the lab can have no controllers below it; in a \
+             container, move them into a child group first",
+            dir.display()
+        ))),
+        result => result.could_not(format_args!("enable controllers in {}", control.display())),
     }
-    Ok(())
 }
 
 /// Joins /proc/self/mountinfo and /proc/self/cgroup.
