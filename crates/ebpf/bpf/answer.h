@@ -63,7 +63,8 @@ static __always_inline __u32 pseudo_header_sum(const struct answer *a, const str
 	__be32 rest = bpf_htonl(a->protocol + a->length);
 
 	/* The ffff of a mapped IPv4 address is a zero in ones' complement. */
-	return sum_of(&a->src, sizeof(a->src), sum_of(dst, sizeof(*dst), sum_of(&rest, sizeof(rest), 0)));
+	return sum_of(&a->src, sizeof(a->src),
+		      sum_of(dst, sizeof(*dst), sum_of(&rest, sizeof(rest), 0)));
 }
 
 /* Adds the headers and the checksum to what `store_answer` stored. Returns the program's verdict. */
@@ -86,15 +87,14 @@ __verified_alone int send_answer(struct __sk_buff *skb, const struct packet *p, 
 	return send_to_pod(skb, p->flow.link);
 }
 
-/* The kernel will not cut off a checksum field that the Pod left to its device, and options may put
- * that beyond the answer's end. What is kept for its sake is padding, which the IP header excludes.
+/* Moves the transport header up. The kernel would not cut the packet short of a checksum field that
+ * the Pod left to its device.
  */
-static __always_inline long resize(struct __sk_buff *skb, const struct packet *p, __u32 size)
+static __always_inline long remove_options(struct __sk_buff *skb, __u32 length)
 {
-	__u32 padded = p->l4 + sizeof(struct tcp_header);
-	long error = bpf_skb_change_tail(skb, size, 0);
-
-	return error && size < padded ? bpf_skb_change_tail(skb, padded, 0) : error;
+	if (!length)
+		return 0;
+	return bpf_skb_adjust_room(skb, -length, BPF_ADJ_ROOM_NET, BPF_F_ADJ_ROOM_FIXED_GSO);
 }
 
 /* Replaces what follows the IP header with `length` bytes of a zero-padded buffer. */
@@ -106,7 +106,8 @@ static __always_inline long store_answer(struct __sk_buff *skb, const struct pac
 
 	a->length = length;
 	a->sum = sum_of(buffer, room, 0);
-	if (resize(skb, p, l4 + length) || !check_length(&length, room))
+	if (remove_options(skb, p->l4 - l4) || bpf_skb_change_tail(skb, l4 + length, 0) ||
+	    !check_length(&length, room))
 		return -1;
 	return bpf_skb_store_bytes(skb, l4, buffer, length, 0);
 }

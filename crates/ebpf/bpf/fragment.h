@@ -83,7 +83,8 @@ static __always_inline int hold_fragment(struct __sk_buff *skb, struct datagram 
 }
 
 /* Fills `hop` for a fragment that is not the first, or holds it. */
-__verified_alone int follow_first_fragment(struct __sk_buff *skb, const struct packet *p, struct hop *hop)
+__verified_alone int follow_first_fragment(struct __sk_buff *skb, const struct packet *p,
+					   struct hop *hop)
 {
 	struct datagram_key key;
 	struct datagram *d;
@@ -157,12 +158,12 @@ __verified_alone __u32 send_held_fragment(struct __sk_buff *skb, const struct pa
 }
 
 /* Sends a rewritten first fragment, and those that came before it. Returns the program's verdict. */
-static __always_inline int send_first_fragment(struct __sk_buff *skb, struct packet *p,
-					       const struct hop *hop)
+__verified_alone int send_first_fragment(struct __sk_buff *skb, struct packet *p,
+					 const struct hop *hop)
 {
 	__u32 ticket = route_datagram(p, hop);
 
-	if (!ticket)
+	if (!ticket || !p)
 		return send(skb, hop, SEND_PACKET);
 	send(skb, hop, SEND_COPY);
 	p->kind = PACKET_LATER_FRAGMENT;

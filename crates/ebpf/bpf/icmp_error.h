@@ -44,6 +44,14 @@ __verified_alone int follow_quotation(const struct flow *quoted, struct hop *hop
 	return 0;
 }
 
+/* Whether the transport's first eight bytes, if it has that many, are inside the error. */
+static __always_inline bool is_quoted_enough(const struct packet *error, const struct packet *quoted)
+{
+	__u32 needed = quoted->l4_length < 8 ? quoted->l4_length : 8;
+
+	return quoted->l4 + needed <= error->l4 + error->l4_length;
+}
+
 /* Fills `hop`. */
 __verified_alone int relate_icmp_error(struct __sk_buff *skb, const struct packet *p, struct hop *hop)
 {
@@ -55,18 +63,28 @@ __verified_alone int relate_icmp_error(struct __sk_buff *skb, const struct packe
 	if (is_spoofed(&p->flow))
 		return DROP_SPOOFED_SOURCE;
 	if (parse_flow(skb, &quoted, p->l4 + sizeof(struct icmp_header), is_ipv6(&p->flow.src)) ||
-	    !same_addr(&quoted.flow.src, &p->flow.dst))
+	    !is_quoted_enough(p, &quoted) || !same_addr(&quoted.flow.src, &p->flow.dst))
 		return DROP_MALFORMED;
 	if (quoted.kind != PACKET_PLAIN)
 		return DROP_NO_CONNECTION;
 	quoted.flow.link = p->flow.link;
 	reason = follow_quotation(&quoted.flow, hop);
-	/* See `continue_from_gateway`. */
+
+	/* A remote Pod's packet to a Node's own address passes only the Pod's switch, by its gateway.
+	 * The error returns through the tunnel, for that switch to judge.
+	 */
+	if (reason && p->flow.link == LINK_GATEWAY) {
+		hop->flow = p->flow;
+		return !route(hop, LINK_GATEWAY) && hop->flow.link == LINK_TUNNEL ? 0 : reason;
+	}
 	if (reason && p->flow.link == LINK_TUNNEL) {
 		quoted.flow.link = LINK_GATEWAY;
 		reason = follow_quotation(&quoted.flow, hop);
 	}
-	if (!reason && has_ports(quoted.flow.protocol))
+	if (reason)
+		return reason;
+
+	if (has_ports(quoted.flow.protocol))
 		reason = rewrite_quotation(skb, p, &quoted, &hop->flow);
 	/* A router on the way keeps its address; the far end is known by the one that was dialled. */
 	if (!same_addr(&p->flow.src, &quoted.flow.dst))

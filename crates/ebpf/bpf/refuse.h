@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
-/* Tells a Pod that its packet is refused: a reset for TCP, an abort for SCTP, an ICMP error for UDP.
+/* Refuses a Pod's packet: with a reset for TCP, an abort for SCTP, and an ICMP error for UDP.
  *
- * ICMP would not do for all. SCTP ignores it, and so does TCP while connect() still holds the socket.
+ * ICMP would not do for all. SCTP ignores it, and so does TCP while connect() holds the socket.
  */
 #pragma once
 

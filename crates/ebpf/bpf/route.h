@@ -118,12 +118,14 @@ __verified_alone int is_still_routed(struct connection *c)
 }
 
 /* Finds the Node that sent a tunnel packet. Only known Nodes may, and only to our own address. */
-static __always_inline int tunnel_sender(struct __sk_buff *skb, struct addr *sender)
+__verified_alone int tunnel_sender(struct __sk_buff *skb, struct addr *sender)
 {
 	struct node_settings *settings = array_at(&node, 0);
 	struct bpf_tunnel_key key;
 	struct addr local;
 
+	if (!sender || !settings)
+		return DROP_INTERNAL;
 	if (!bpf_skb_get_tunnel_key(skb, &key, sizeof(key), 0)) {
 		*sender = from_ipv4(bpf_htonl(key.remote_ipv4));
 		local = from_ipv4(bpf_htonl(key.local_ipv4));
@@ -133,7 +135,7 @@ static __always_inline int tunnel_sender(struct __sk_buff *skb, struct addr *sen
 	} else {
 		return DROP_UNKNOWN_TUNNEL_PEER;
 	}
-	if (!settings || key.tunnel_id != tunnel_vni ||
+	if (key.tunnel_id != tunnel_vni ||
 	    !same_addr(&local, of_family(settings->transport, &local)) || !is_peer(*sender))
 		return DROP_UNKNOWN_TUNNEL_PEER;
 	return 0;

@@ -61,7 +61,8 @@ __verified_alone int search_step(struct search *s)
 		return SERVICE_REVISED;
 #pragma unroll
 	for (int i = 0; i < 4; i++)
-		order = order ?: (__s64)bpf_ntohl(middle->addr.word[i]) - bpf_ntohl(s->wanted.addr.word[i]);
+		order = order ?: (__s64)bpf_ntohl(middle->addr.word[i]) -
+					 bpf_ntohl(s->wanted.addr.word[i]);
 	order = order ?: bpf_ntohs(middle->port) - bpf_ntohs(s->wanted.port);
 	if (!order)
 		return SERVICE_ENDPOINT;

@@ -16,8 +16,10 @@
 #include "route.h"
 
 #define NEXT_GENERATION (SLOT_PHASE_MASK + 1)
-/* With nine slots in ten established, one new connection in a thousand finds no room. */
-#define PROBES 64
+/* With nine slots in ten established and the rest free, one connection in 4,000 finds no room. */
+#define GENTLE_PROBES 32
+#define ORDERLY_PROBES 16
+#define LAST_PROBES 32
 #define PORT_ATTEMPTS 64
 
 /* A value of `flows`. */
@@ -86,21 +88,26 @@ __verified_alone int try_slot(__u32 slot, __u32 now, __u32 desperate)
 	return false;
 }
 
-/* Returns a slot that is now busy, or -1. */
+/* Returns a slot that is now busy, or -1. Failing a slot whose connection has ended, it takes one
+ * that is not established: the oldest if it can, so that a query outlives the wait for its answer.
+ */
 __verified_alone int claim_slot(__u32 now)
 {
 	struct cursors *cursor = array_at(&cursors, 0);
-	__u32 oldest, slot;
+	__u32 next, slot;
 
 	if (!cursor)
 		return -1;
-	oldest = __sync_fetch_and_add(&cursor->connection, 1);
-	for (int probe = 0; probe < PROBES; probe++) {
-		/* Each half starts with the oldest slot, so that a query outlives the wait for its
-		 * answer. The next ones would not do: long-lived connections are often neighbours.
-		 */
-		slot = (probe % (PROBES / 2) ? bpf_get_prandom_u32() : oldest) % connection_capacity;
-		if (try_slot(slot, now, probe >= PROBES / 2))
+	next = __sync_fetch_and_add(&cursor->connection, 1);
+	for (int probe = 0; probe < GENTLE_PROBES + ORDERLY_PROBES + LAST_PROBES; probe++) {
+		if (!probe || probe == GENTLE_PROBES)
+			slot = next;
+		else if (probe > GENTLE_PROBES && probe < GENTLE_PROBES + ORDERLY_PROBES)
+			slot = __sync_fetch_and_add(&cursor->connection, 1);
+		else /* Long-lived connections are often neighbours. */
+			slot = bpf_get_prandom_u32();
+		slot %= connection_capacity;
+		if (try_slot(slot, now, probe >= GENTLE_PROBES))
 			return slot;
 	}
 	return -1;
@@ -214,7 +221,7 @@ __verified_alone int publish_slot(__u32 slot, __u32 now, __u32 port_attempts)
 		return error == -EEXIST ? DROP_NO_SOURCE_PORT : DROP_TABLE_FULL;
 	}
 
-	/* Live first, so that a CPU which loses the race for the client's flow can follow it at once. */
+	/* Live first, so that a CPU which loses the race for the client's flow can follow it. */
 	live = in_phase(c->version, SLOT_LIVE);
 	swap_version(c, c->version, live);
 	error = add_flow(side_id(slot, CLIENT), now);

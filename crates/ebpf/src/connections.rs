@@ -1,5 +1,8 @@
 //! The agent's part in the connection table: reading it, sweeping it, and moving it when resized.
 
+use std::collections::HashMap;
+use std::vec;
+
 use seine_datapath::{Connection, ConnectionState, Ends, TableUse};
 
 use crate::Error;
@@ -34,7 +37,7 @@ impl Connections {
     }
 
     pub fn list(&self) -> Result<Vec<Connection>, Error> {
-        Ok(live(&self.slots)?.map(describe).collect())
+        Ok(live(&self.slots)?.map(|(_, slot)| describe(slot)).collect())
     }
 
     pub fn sweep(&mut self, programs: &mut Programs) -> Result<(), Error> {
@@ -45,13 +48,22 @@ impl Connections {
         Ok(())
     }
 
-    pub fn import(&self, programs: &mut Programs, retiring: &Retiring) -> Result<(), Error> {
+    /// Copies what the retiring tables have gained or changed since the last call with `copied`.
+    pub fn import(
+        &self,
+        programs: &mut Programs,
+        retiring: &Retiring,
+        copied: &mut Copied,
+    ) -> Result<(), Error> {
         let mut lost = 0;
-        for old in retiring.named("connections")? {
-            for connection in live(&old)? {
-                let taken = programs.import(connection)?;
-                lost +=
-                    u32::from(!taken && describe(connection).state == ConnectionState::Established);
+        for (table, old) in retiring.named("connections")?.iter().enumerate() {
+            for (slot, connection) in live(old)? {
+                let state = describe(connection).state;
+                let current = (connection.version, state);
+                if copied.0.insert((table, slot), current) != Some(current) {
+                    let taken = programs.import(connection)?;
+                    lost += u32::from(!taken && state == ConnectionState::Established);
+                }
             }
         }
         if lost > 0 {
@@ -64,15 +76,16 @@ impl Connections {
     }
 }
 
-fn live(slots: &Slots) -> Result<impl Iterator<Item = types::connection>, Error> {
+/// The version and state in which each slot of each retiring table was last copied.
+#[derive(Default)]
+pub struct Copied(HashMap<(usize, u32), (u32, ConnectionState)>);
+
+fn live(slots: &Slots) -> Result<vec::IntoIter<(u32, types::connection)>, Error> {
     let (mask, live) = (
         types::slot_phase::SLOT_PHASE_MASK.0,
         types::slot_phase::SLOT_LIVE.0,
     );
-    Ok(slots
-        .entries()?
-        .map(|(_, slot)| slot)
-        .filter(move |slot| slot.version & mask == live))
+    slots.entries_where(|_, slot| slot.version & mask == live)
 }
 
 fn describe(connection: types::connection) -> Connection {

@@ -5,6 +5,8 @@
 mod connections;
 mod encode;
 mod error;
+#[cfg(test)]
+mod layout;
 mod map;
 mod node;
 mod peers;
@@ -29,7 +31,7 @@ use std::path::PathBuf;
 use seine_datapath::{Connection, ConnectionLimits, Counters, Datapath, Table};
 use seine_model::{DesiredState, Failure, Kind, NodeNetwork, RowKey, WriteError, Writer};
 
-use crate::connections::Connections;
+use crate::connections::{Connections, Copied};
 pub use crate::error::Error;
 use crate::node::Node;
 use crate::peers::Peers;
@@ -79,14 +81,20 @@ impl Ebpf {
     /// Also replaces an earlier agent's programs, on all links together, because programs that use
     /// different connection tables cannot carry one connection between them.
     fn write_node(&mut self, network: &NodeNetwork) -> Result<(), Error> {
-        self.connections
-            .import(&mut self.programs, &self.retiring)?;
+        // A Service connection that is opened between the last copy and the switch may be reset.
+        // So the long first copy is followed by a short one, of what has changed meanwhile.
+        let mut copied = Copied::default();
+        self.import_connections(&mut copied)?;
+        self.import_connections(&mut copied)?;
         self.node.write(network, &self.programs)?;
         self.pods.attach_all(&self.programs)?;
-        // Again, for those that were opened in the old table meanwhile.
-        self.connections
-            .import(&mut self.programs, &self.retiring)?;
+        self.import_connections(&mut copied)?;
         self.retiring.unpin()
+    }
+
+    fn import_connections(&mut self, copied: &mut Copied) -> Result<(), Error> {
+        self.connections
+            .import(&mut self.programs, &self.retiring, copied)
     }
 
     fn write(&mut self, state: &DesiredState, row: &RowKey) -> Result<(), Error> {

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd};
-use std::{ptr, slice};
+use std::{ptr, slice, vec};
 
 use libbpf_rs::{ErrorKind, MapCore, MapFlags, MapHandle, libbpf_sys};
 use nix::libc;
@@ -121,10 +121,23 @@ impl<K: Plain, V: Plain> Map<K, V> {
         }
     }
 
-    pub fn entries(&self) -> Result<impl Iterator<Item = (K, V)> + use<K, V>, Error> {
+    pub fn entries(&self) -> Result<vec::IntoIter<(K, V)>, Error> {
+        self.entries_where(|_, _| true)
+    }
+
+    /// Keeps no more than a batch of the others in memory.
+    pub fn entries_where(
+        &self,
+        mut wanted: impl FnMut(&K, &V) -> bool,
+    ) -> Result<vec::IntoIter<(K, V)>, Error> {
         let mut entries = Vec::new();
         let mut position = None;
-        while self.checked(self.read_batch(&mut position, &mut entries))? {}
+        let mut take = |key, value| {
+            if wanted(&key, &value) {
+                entries.push((key, value));
+            }
+        };
+        while self.checked(self.read_batch(&mut position, &mut take))? {}
         Ok(entries.into_iter())
     }
 
@@ -133,7 +146,7 @@ impl<K: Plain, V: Plain> Map<K, V> {
     fn read_batch(
         &self,
         position: &mut Option<Vec<u8>>,
-        entries: &mut Vec<(K, V)>,
+        take: &mut impl FnMut(K, V),
     ) -> libbpf_rs::Result<bool> {
         assert!(!self.handle.map_type().is_percpu());
         let mut keys = vec![0_u8; BATCH * size_of::<K>()];
@@ -161,18 +174,17 @@ impl<K: Plain, V: Plain> Map<K, V> {
         }
         let keys = keys.chunks(size_of::<K>()).filter_map(K::from_bytes);
         let values = values.chunks(size_of::<V>()).filter_map(V::from_bytes);
-        entries.extend(keys.zip(values).take(count as usize));
+        for (key, value) in keys.zip(values).take(count as usize) {
+            take(key, value);
+        }
         *position = Some(next);
         Ok(result == 0)
     }
 
     /// Removes every entry that `keep` does not want.
     pub fn retain(&self, mut keep: impl FnMut(&K, &V) -> bool) -> Result<(), Error> {
-        let unwanted: Vec<_> = self
-            .entries()?
-            .filter(|(key, value)| !keep(key, value))
-            .collect();
-        unwanted.iter().try_for_each(|(key, _)| self.remove(key))
+        self.entries_where(|key, value| !keep(key, value))?
+            .try_for_each(|(key, _)| self.remove(&key))
     }
 
     fn checked<T>(&self, result: libbpf_rs::Result<T>) -> Result<T, Error> {

@@ -15,7 +15,7 @@ use crate::Error;
 use crate::map::{Map, Plain};
 
 /// The version of the layout in `bpf/types.h`.
-const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 1;
 
 pub struct Pins {
     folder: PathBuf,

@@ -8,9 +8,21 @@
 
 pub mod bed;
 
+mod affinity;
+mod checksums;
+mod clashes;
 mod forwarding;
+mod fragments;
+mod headers;
+mod icmp_errors;
+mod lifetimes;
+mod neighbours;
+mod pressure;
+mod restart;
 mod sctp;
+mod service_changes;
 mod services;
+mod sources;
 
 use seine_model::{WriteError, Writer};
 
@@ -54,6 +66,23 @@ macro_rules! behaviours {
 
 behaviours! {
     $
+    affinity {
+        a_client_keeps_its_endpoint_while_the_service_has_it,
+        each_client_gets_an_endpoint_of_its_own,
+        the_timeout_runs_from_the_clients_last_new_connection,
+    }
+    checksums {
+        the_kernels_packets_stay_right_with_offload_off,
+        udp_never_gains_or_loses_its_checksum,
+        the_switchs_own_refusals_are_right_to_the_byte,
+    }
+    clashes {
+        one_source_port_reaches_one_backend_by_every_way,
+        a_source_port_is_used_again_after_an_orderly_close,
+        a_hairpin_does_not_disturb_the_nodes_own_connection,
+        a_connection_that_the_node_translated_returns_by_the_gateway,
+        a_client_outside_keeps_its_address_and_gets_its_replies,
+    }
     forwarding {
         pods_and_nodes_reach_each_other_through_an_ipv4_tunnel,
         pods_and_nodes_reach_each_other_through_an_ipv6_tunnel,
@@ -69,12 +98,66 @@ behaviours! {
         an_address_that_no_pod_has_is_dropped_and_counted,
         a_pod_that_takes_over_an_address_inherits_no_connection,
     }
+    fragments {
+        datagrams_of_every_size_near_the_mtu_and_far_above_return_whole,
+        fragments_may_come_in_any_order_and_use_one_id_again,
+        interleaved_datagrams_each_reach_their_own_endpoint,
+        datagrams_with_one_id_stay_apart_when_translated_to_one_endpoint,
+        no_fragment_passes_unless_the_first_one_does,
+        orphans_are_counted_and_do_not_keep_other_fragments_out,
+    }
+    headers {
+        a_packet_cut_short_anywhere_is_dropped_and_counted,
+        headers_that_cannot_be_trusted_are_dropped_and_counted,
+        options_extension_headers_and_frame_padding_pass_through_a_service,
+        a_socket_with_options_is_served_and_refused_like_any_other,
+        random_damage_never_stops_the_switch,
+    }
+    icmp_errors {
+        a_closed_port_refuses_by_every_way,
+        each_end_gets_errors_in_the_terms_that_it_knows,
+        an_error_about_no_connection_is_dropped,
+        transfers_find_the_mtu_of_a_narrow_link_on_the_way,
+    }
+    lifetimes {
+        segments_outside_the_window_do_not_end_a_connection,
+        a_half_closed_connection_stays_established,
+        connections_that_end_in_any_way_leave_the_table_soon,
+        an_idle_connection_times_out_and_then_never_hangs,
+        the_connections_of_a_removed_pod_leave_the_table,
+    }
+    neighbours {
+        the_gateway_and_other_pods_have_the_gateways_hardware_address,
+        nobody_answers_for_a_vacant_address_or_the_pods_own,
+        a_pod_cannot_poison_anothers_neighbour_cache,
+        redirects_router_advertisements_and_multicast_go_nowhere,
+    }
+    pressure {
+        quiet_connections_survive_five_tables_of_short_ones,
+        a_lasting_udp_flow_keeps_its_place_and_a_query_waits_for_its_answer,
+        a_full_table_refuses_and_counts_until_there_is_room,
+    }
+    restart {
+        restarts_under_traffic_lose_nothing,
+        writing_rows_that_are_right_already_loses_nothing,
+        the_switch_works_with_no_agent_and_keeps_its_counters_and_affinities,
+        a_kind_is_left_alone_until_it_is_in_sync_and_then_pruned,
+        a_resync_finds_just_the_rows_that_differ_among_thousands,
+    }
     sctp {
         the_crc_is_right_after_translation_for_every_length,
         an_association_keeps_a_removed_endpoint_until_it_ends,
         an_empty_service_aborts_the_association,
         #[ignore = "needs a kernel with SCTP sockets"]
         the_kernels_sockets_work_through_a_service,
+    }
+    service_changes {
+        tcp_keeps_its_endpoint_whatever_becomes_of_the_service,
+        a_retransmitted_syn_leaves_only_a_removed_endpoint,
+        udp_moves_off_a_removed_endpoint_with_its_next_datagram,
+        a_sender_that_started_before_the_service_finds_it,
+        a_connect_that_started_before_the_service_completes,
+        no_connection_fails_while_endpoints_are_replaced_as_fast_as_can_be,
     }
     services {
         a_cluster_ip_leads_to_its_endpoint_and_keeps_the_clients_address,
@@ -85,5 +168,11 @@ behaviours! {
         an_empty_service_refuses_at_once,
         an_empty_service_that_drops_says_nothing,
         each_protocol_of_a_port_has_its_own_endpoint,
+    }
+    sources {
+        a_pod_cannot_send_under_any_other_address,
+        a_pod_cannot_send_errors_about_anothers_connection,
+        an_ipv4_address_inside_an_ipv6_header_is_dropped,
+        only_a_node_may_use_the_tunnel_and_only_to_reach_pods,
     }
 }

@@ -1,5 +1,10 @@
 //! The behavioural suite against the eBPF datapath, and the tests of what only this backend has.
 
+#![allow(clippy::unwrap_used, reason = "these are tests")]
+
+mod capacity;
+mod drift;
+
 use std::fs;
 
 use seine_datapath::suite::Backend;

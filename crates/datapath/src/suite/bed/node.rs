@@ -98,6 +98,10 @@ impl Node {
         }))
     }
 
+    pub fn wanted(&self) -> DesiredState {
+        self.with_agent(|agent| agent.reconciler.state().clone())
+    }
+
     /// Ends the agent, and returns what it wanted.
     pub fn stop(&self) -> DesiredState {
         let agent = self.agent.lock().unwrap().take().unwrap();

@@ -88,7 +88,7 @@ impl Wire {
     /// `None` for a frame that the Pod itself sent.
     #[track_caller]
     fn read(&self) -> Option<(u16, Vec<u8>)> {
-        let mut frame = [0; 16384];
+        let mut frame = vec![0; 1 << 17];
         let length = (&self.socket).read(&mut frame).expect("nothing arrived");
         if frame[6..12] == self.mac.0 {
             return None;

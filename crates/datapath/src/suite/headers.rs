@@ -1,0 +1,250 @@
+//! Packets that are cut short, contradict themselves, or have unusual headers.
+
+use std::io::ErrorKind;
+use std::os::fd::AsRawFd;
+
+use nix::libc;
+use seine_model::{Family, Service};
+use socket2::{Socket, Type};
+
+use super::Backend;
+use super::bed::packet::{IPV6_DESTINATION_OPTIONS, IPV6_FRAGMENT, Packet, SYN, noise};
+use super::bed::wire::{ETHERTYPE_ARP, ETHERTYPE_IPV4, ETHERTYPE_IPV6, ethertype_of};
+use super::bed::{Bed, cases};
+use crate::DropReason;
+
+const IPV6_HOP_BY_HOP: u8 = 0;
+const IPV6_ROUTING: u8 = 43;
+const PADDING: [u8; 6] = [1, 4, 0, 0, 0, 0];
+
+pub fn a_packet_cut_short_anywhere_is_dropped_and_counted(backend: Backend) {
+    let bed = Bed::new(backend);
+    let (client, pods) = bed.pods();
+    let wire = client.tap();
+    for (family, pod) in cases(&pods) {
+        let overheard = pod.tap();
+        let from = client.unused(family);
+        for to in bed.ways_to(pod.unused(family)) {
+            let echo = if family == Family::V4 { 8 } else { 128 };
+            let mut sent = 0;
+            for packet in [
+                Packet::tcp(from, to, SYN, 1, 0),
+                Packet::udp(from, to, b""),
+                Packet::sctp(from, to, 1, b""),
+                Packet::icmp(from.ip(), to.ip(), echo, 0, &[0; 4]),
+                Packet::udp(to, from, b"").port_unreachable(from.ip()),
+            ] {
+                // The frame ends early, and then the IP packet does, in a frame that goes on.
+                let bytes = packet.bytes();
+                for length in 1..bytes.len() {
+                    wire.send_ip(&bytes[..length]);
+                }
+                for length in 0..packet.payload.len() {
+                    let (payload, rest) = packet.payload.split_at(length);
+                    let short = Packet {
+                        payload: payload.into(),
+                        ..packet
+                    };
+                    wire.send_ip(&[&short.bytes(), rest].concat());
+                }
+                sent += (bytes.len() - 1 + packet.payload.len()) as u64;
+            }
+            bed.nodes[0].assert_drops(&[(DropReason::Malformed, sent)]);
+        }
+        assert_eq!(overheard.drain(), []);
+    }
+    assert_eq!(bed.nodes[0].connections(), []);
+}
+
+pub fn headers_that_cannot_be_trusted_are_dropped_and_counted(backend: Backend) {
+    let bed = Bed::new(backend);
+    let (node, (client, pods)) = (&bed.nodes[0], bed.pods());
+    let (wire, overheard) = (client.tap(), pods[0].tap());
+    let [v4, v6] = Family::ALL
+        .map(|family| Packet::tcp(client.unused(family), pods[0].unused(family), SYN, 1, 0));
+    let with = |packet: &Packet, offset: usize, byte| {
+        let mut bytes = packet.bytes();
+        bytes[offset] = byte;
+        bytes
+    };
+    let fragment = |packet: &Packet| packet.behind_extension(IPV6_FRAGMENT, [0; 6]);
+
+    let malformed = [
+        ("IPv4 header too short", with(&v4, 0, 0x44)),
+        ("IPv4 header too long", with(&v4, 0, 0x4f)),
+        ("IPv4 length inside the header", with(&v4, 3, 19)),
+        ("IPv4 length zero", with(&v4, 3, 0)),
+        (
+            "IPv4 option of no length",
+            v4.bytes_with_ipv4_options(&[7, 0, 0, 0]),
+        ),
+        (
+            "IPv4 option too long",
+            v4.bytes_with_ipv4_options(&[7, 9, 0, 0]),
+        ),
+        ("TCP header too short", with(&v4, 32, 0x40)),
+        ("TCP header too long", with(&v6, 52, 0xf0)),
+        ("TCP header in two fragments", v4.fragments(1, 8).remove(0)),
+        ("the same in IPv6", v6.fragments(1, 16).remove(0)),
+        ("two fragment headers", fragment(&fragment(&v6)).bytes()),
+        (
+            "extension header too long",
+            with(
+                &v6.behind_extension(IPV6_DESTINATION_OPTIONS, PADDING),
+                41,
+                200,
+            ),
+        ),
+    ];
+    let many = (0..30).fold(v6.clone(), |packet, _| {
+        packet.behind_extension(IPV6_DESTINATION_OPTIONS, PADDING)
+    });
+    let unsupported = [
+        (
+            "loose source route",
+            v4.bytes_with_ipv4_options(&[1, 131, 7, 4, 10, 244, 1, 1]),
+        ),
+        (
+            "strict source route",
+            v4.bytes_with_ipv4_options(&[137, 7, 4, 10, 244, 1, 1, 0]),
+        ),
+        (
+            "routing header",
+            v6.behind_extension(IPV6_ROUTING, [0; 6]).bytes(),
+        ),
+        ("endless extension headers", many.bytes()),
+    ];
+    for (reason, packets) in [
+        (DropReason::Malformed, &malformed[..]),
+        (DropReason::Unsupported, &unsupported),
+    ] {
+        for (name, bytes) in packets {
+            println!("{name}");
+            wire.send_ip(bytes);
+            node.assert_drops(&[(reason, 1)]);
+        }
+    }
+
+    wire.send_frame(ETHERTYPE_IPV4, &v6.bytes());
+    wire.send_frame(ETHERTYPE_IPV6, &v4.bytes());
+    wire.send_frame(ETHERTYPE_ARP, &[0, 1, 8, 0]);
+    wire.send_frame(ETHERTYPE_ARP, &[0; 28]);
+    node.assert_drops(&[(DropReason::Malformed, 4)]);
+
+    let (vlan, experimental) = (0x8100, 0x88b5);
+    wire.send_frame(vlan, &[&[0, 5, 8, 0], &v4.bytes()[..]].concat());
+    wire.send_frame(experimental, &noise(100));
+    node.assert_drops(&[(DropReason::Unsupported, 2)]);
+    assert_eq!(overheard.drain(), []);
+}
+
+pub fn options_extension_headers_and_frame_padding_pass_through_a_service(backend: Backend) {
+    let bed = Bed::new(backend);
+    let (client, pods) = bed.pods();
+    let near = client.take_over();
+    for (family, pod) in cases(&pods) {
+        let far = pod.take_over();
+        let (from, endpoint) = (client.unused(family), pod.unused(family));
+        let dialled = bed.expose(&[endpoint]);
+        let mut dressings: Vec<fn(&Packet) -> Vec<u8>> =
+            vec![Packet::bytes_with_padding_options, |packet| {
+                [packet.bytes(), vec![0xaa; 9]].concat()
+            }];
+        if family == Family::V6 {
+            dressings.push(|packet| {
+                let whole = packet.behind_extension(IPV6_DESTINATION_OPTIONS, PADDING);
+                let whole = whole.behind_extension(IPV6_FRAGMENT, [0; 6]);
+                whole.behind_extension(IPV6_HOP_BY_HOP, PADDING).bytes()
+            });
+        }
+        let packets = |to| {
+            let sctp = Packet::sctp(from, to, 0, &super::sctp::init(1));
+            [
+                Packet::tcp(from, to, SYN, 1, 0),
+                Packet::udp(from, to, b"odd"),
+                sctp,
+            ]
+        };
+        for dress in dressings {
+            for (sent, expected) in packets(dialled).iter().zip(packets(endpoint)) {
+                near.send_ip(&dress(sent));
+                assert_eq!(far.receive(), expected);
+            }
+        }
+    }
+    bed.assert_no_drops();
+}
+
+/// Has the kernel put padding between the IP header and TCP's.
+fn pad_headers(socket: &Socket, family: Family) {
+    let (level, name, padding) = match family {
+        Family::V4 => (libc::IPPROTO_IP, libc::IP_OPTIONS, vec![1_u8; 40]),
+        Family::V6 => {
+            let header = [&[0, 1], &PADDING[..], &[30, 6], &[0; 6]].concat();
+            (libc::IPPROTO_IPV6, libc::IPV6_DSTOPTS, header)
+        }
+    };
+    let (value, length) = (padding.as_ptr().cast(), padding.len() as u32);
+    // SAFETY: the kernel reads `length` bytes of `padding`, during the call.
+    let result = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, length) };
+    assert_eq!(result, 0);
+}
+
+/// Unlike a packet made by hand, the kernel's leaves its checksum to the device.
+pub fn a_socket_with_options_is_served_and_refused_like_any_other(backend: Backend) {
+    let bed = Bed::new(backend);
+    let (client, pods) = bed.pods();
+    for (family, pod) in cases(&pods) {
+        let server = pod.serve(family);
+        let dialled = bed.expose(&[server.address]);
+        let dial = || {
+            let socket = client.socket(client.unused(family), Type::STREAM, None);
+            pad_headers(&socket, family);
+            socket.connect(&dialled.into()).map(|()| socket.into())
+        };
+        server.accept(dial().unwrap()).transfer(100_000);
+        bed.set_service(dialled, Some(Service::default()));
+        assert_eq!(dial().unwrap_err().kind(), ErrorKind::ConnectionRefused);
+        bed.nodes[0].assert_drops(&[(DropReason::NoEndpoint, 1)]);
+    }
+}
+
+pub fn random_damage_never_stops_the_switch(backend: Backend) {
+    let bed = Bed::new(backend);
+    let (client, pods) = bed.pods();
+    let sender = bed.nodes[0].pod();
+    let wire = sender.take_over();
+    let mut random = fastrand::Rng::with_seed(1);
+    for (family, pod) in cases(&pods) {
+        let from = sender.unused(family);
+        let empty = bed.cluster_ip(family);
+        bed.set_service(empty, Some(Service::default()));
+        let mut samples = Vec::new();
+        for to in [bed.expose(&[pod.unused(family)]), empty] {
+            let udp = Packet::udp(from, to, &noise(40));
+            samples.extend(udp.fragments(1, 16));
+            samples.extend([
+                udp.bytes_with_padding_options(),
+                Packet::tcp(from, to, SYN, 1, 0).bytes(),
+                Packet::sctp(from, to, 0, &super::sctp::init(1)).bytes(),
+                Packet::udp(to, from, b"reply")
+                    .port_unreachable(from.ip())
+                    .bytes(),
+            ]);
+        }
+        for sample in samples.iter().cycle().take(5000) {
+            let mut bytes = sample.clone();
+            for _ in 0..random.usize(1..4) {
+                let offset = random.usize(..bytes.len());
+                bytes[offset] ^= 1 << random.u8(..8);
+            }
+            wire.send_frame(ethertype_of(sample), &bytes);
+        }
+        // On a port that is too far from the samples' for a damaged one to hit it.
+        let server = pod.serve_at((pod.address(family), 0x6000).into());
+        client.reach(bed.expose(&[server.address]), &server);
+    }
+    for node in &bed.nodes {
+        assert_eq!(node.new_drops().get(&DropReason::Internal), None);
+    }
+}
