@@ -16,7 +16,7 @@
 #include "route.h"
 
 #define NEXT_GENERATION (SLOT_PHASE_MASK + 1)
-/* With nine slots in ten established and the rest free, one connection in 4,000 finds no room. */
+/* With nine slots in ten established and the rest free, under one claim in a thousand fails. */
 #define GENTLE_PROBES 32
 #define ORDERLY_PROBES 16
 #define LAST_PROBES 32

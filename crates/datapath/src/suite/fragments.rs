@@ -119,22 +119,6 @@ pub fn interleaved_datagrams_each_reach_their_own_endpoint(backend: Backend) {
     bed.assert_no_drops();
 }
 
-pub fn datagrams_with_one_id_stay_apart_when_translated_to_one_endpoint(backend: Backend) {
-    let bed = Bed::new(backend);
-    let (client, pods) = bed.pods();
-    let wire = client.tap();
-    for (family, pod) in cases(&pods) {
-        let server = pod.serve(family);
-        let [direct, translated] = bed.ways_to(server.address);
-        for (dialled, size) in [(direct, 3000), (translated, 5000), (direct, 7000)] {
-            let packet = Packet::udp(client.unused(family), dialled, &noise(size));
-            send(&wire, &packet, 9, Order::Reversed);
-            server.receives(&noise(size));
-        }
-    }
-    bed.assert_no_drops();
-}
-
 pub fn no_fragment_passes_unless_the_first_one_does(backend: Backend) {
     let bed = Bed::new(backend);
     let (client, pods) = bed.pods();

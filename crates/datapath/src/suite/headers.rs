@@ -240,8 +240,7 @@ pub fn random_damage_never_stops_the_switch(backend: Backend) {
             }
             wire.send_frame(ethertype_of(sample), &bytes);
         }
-        // On a port that is too far from the samples' for a damaged one to hit it.
-        let server = pod.serve_at((pod.address(family), 0x6000).into());
+        let server = pod.serve(family);
         client.reach(bed.expose(&[server.address]), &server);
     }
     for node in &bed.nodes {

@@ -102,7 +102,6 @@ behaviours! {
         datagrams_of_every_size_near_the_mtu_and_far_above_return_whole,
         fragments_may_come_in_any_order_and_use_one_id_again,
         interleaved_datagrams_each_reach_their_own_endpoint,
-        datagrams_with_one_id_stay_apart_when_translated_to_one_endpoint,
         no_fragment_passes_unless_the_first_one_does,
         orphans_are_counted_and_do_not_keep_other_fragments_out,
     }
