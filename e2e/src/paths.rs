@@ -10,6 +10,9 @@ pub fn between(cluster: &Cluster, one: &Stack, other: &Stack) -> Result<()> {
     for (from, to) in [(one, other), (other, one)] {
         let server = Server::start(to)?;
         from.reaches_as(&server, from)?;
+        for &address in &server.addresses {
+            from.connect(address)?.echo(100_000)?;
+        }
         if let Some(node) = from.node {
             let node = cluster.node(node)?;
             node.reaches(&server)?;

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 pub fn register(suite: &mut Suite) {
     suite.shared(
         &[Dual],
-        the_installed_config_names_only_versions_that_the_plugin_speaks,
+        the_plugin_speaks_up_to_1_1_and_its_installed_config_asks_for_1_0,
     );
     suite.shared(
         &[Dual, Ipv6],
@@ -25,7 +25,7 @@ pub fn register(suite: &mut Suite) {
     suite.shared(&[Dual], bad_requests_get_the_specs_codes);
 }
 
-fn the_installed_config_names_only_versions_that_the_plugin_speaks(
+fn the_plugin_speaks_up_to_1_1_and_its_installed_config_asks_for_1_0(
     cluster: &Cluster,
 ) -> Result<()> {
     let file = cluster

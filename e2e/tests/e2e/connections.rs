@@ -1,7 +1,7 @@
 //! The connection table: telling connections apart, and forgetting the right ones.
 
-use std::io::ErrorKind;
-use std::net::SocketAddr;
+use std::io::{ErrorKind, Read};
+use std::net::{Shutdown, SocketAddr};
 use std::thread;
 use std::time::Duration;
 
@@ -72,6 +72,12 @@ fn one_source_port_reaches_one_backend_by_three_addresses(cluster: &Cluster) -> 
                 let connection = client.connect_from(port, to, SILENCE)?;
                 connection.echo(1000)?;
                 connection.abort()?;
+            }
+            let port = Server::free_port();
+            for to in targets {
+                let mut stream = client.connect_from(port, to, SILENCE)?.stream;
+                stream.shutdown(Shutdown::Write)?;
+                assert_eq!(stream.read(&mut [0])?, 0);
             }
         }
     }

@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use seine_e2e::Setup::{Iptables, Nftables};
-use seine_e2e::{AWAY, Cluster, HOME, Server, Service, Suite, paths};
+use seine_e2e::{AWAY, Cluster, HOME, Protocol, Server, Service, Suite, eventually, paths};
 use serde_json::{Value, json};
 
 use crate::permissions;
@@ -37,33 +37,50 @@ enum Proxy {
     KubeProxy,
 }
 
-/// Makes a Service, and checks who translates the client's packets to it. Those that reach the
-/// Node's own stack with the ClusterIP still on them are kube-proxy's.
-fn is_served_by(cluster: &Cluster, overlay: Value, expected: Proxy) -> Result<()> {
-    let servers = Server::group([&cluster.near, &cluster.far])?;
-    let service = Service::create(cluster, overlay)?;
-    service.set_servers(&servers.each_ref())?;
-    // An agent that has a later Service has had its chance with this one.
-    service.gives(&cluster.client, &servers.each_ref())?;
-    Service::of(cluster, &servers.each_ref())?;
-
+/// Who translates the client's packets to `to`. Those that reach the Node's own stack with the
+/// ClusterIP still on them are kube-proxy's.
+fn proxy_of(cluster: &Cluster, protocol: Protocol, to: SocketAddr) -> Result<Proxy> {
     let node = cluster.node(HOME)?;
-    for (protocol, to) in service.frontends() {
-        let (family, ip) = (if to.is_ipv4() { "ip" } else { "ip6" }, to.ip());
-        node.run(&format!(
-            "nft add table inet tap ; \
-             add chain inet tap tap {{ type filter hook prerouting priority -310 ; }} ; \
-             add rule inet tap tap {family} daddr {ip} counter"
-        ))?;
-        cluster.client.greet(protocol, to)?;
-        let untouched = node.run("nft list table inet tap")?.contains("packets 0 ");
-        node.run("nft delete table inet tap")?;
-        let proxy = if untouched {
-            Proxy::Seine
-        } else {
-            Proxy::KubeProxy
-        };
-        assert_eq!(proxy, expected, "{protocol:?} to {to}");
+    let (family, ip) = (if to.is_ipv4() { "ip" } else { "ip6" }, to.ip());
+    node.run(&format!(
+        "nft add table inet tap ; \
+         add chain inet tap tap {{ type filter hook prerouting priority -310 ; }} ; \
+         add rule inet tap tap {family} daddr {ip} counter"
+    ))?;
+    let greeted = cluster.client.greet(protocol, to);
+    let unseen = node.run("nft list table inet tap")?.contains("packets 0 ");
+    node.run("nft delete table inet tap")?;
+    greeted?;
+    Ok(if unseen {
+        Proxy::Seine
+    } else {
+        Proxy::KubeProxy
+    })
+}
+
+/// Makes a Service for each overlay, and then waits until each works through its proxy. Either
+/// proxy may be the quicker, so the last Service is checked first: an agent that serves it has seen
+/// the others.
+fn are_served_by(cluster: &Cluster, cases: &[(Value, Proxy)]) -> Result<()> {
+    let servers = Server::group([&cluster.near, &cluster.far])?;
+    let mut services = Vec::new();
+    for (overlay, proxy) in cases {
+        let service = Service::create(cluster, overlay.clone())?;
+        service.set_servers(&servers.each_ref())?;
+        services.push((service, *proxy));
+    }
+    for (service, expected) in services.into_iter().rev() {
+        for (protocol, to) in service.frontends() {
+            eventually(
+                &format!("{expected:?} to serve {protocol:?} to {to}"),
+                || {
+                    let proxy = proxy_of(cluster, protocol, to)?;
+                    ensure!(proxy == expected, "{proxy:?} does");
+                    Ok(())
+                },
+            )?;
+        }
+        service.gives(&cluster.client, &servers.each_ref())?;
     }
     Ok(())
 }
@@ -80,7 +97,7 @@ fn kube_proxy_serves_nodes_and_outside(cluster: &Cluster) -> Result<()> {
     service.gives(&cluster.node(HOME)?, &servers.each_ref())?;
 
     let mut object = cluster.get(&format!("service/{}", service.name))?;
-    for (index, protocol) in seine_e2e::Protocol::BOTH.into_iter().enumerate() {
+    for (index, protocol) in Protocol::BOTH.into_iter().enumerate() {
         let port = serde_json::from_value(object["spec"]["ports"][index]["nodePort"].take())?;
         for address in cluster.lab.addresses(AWAY)? {
             let to = SocketAddr::new(address, port);
@@ -96,13 +113,13 @@ fn kube_proxy_serves_nodes_and_outside(cluster: &Cluster) -> Result<()> {
 }
 
 fn seine_serves_pods_and_kube_proxy_serves_the_rest(cluster: &Cluster) -> Result<()> {
-    is_served_by(cluster, json!({}), Proxy::Seine)?;
+    are_served_by(cluster, &[(json!({}), Proxy::Seine)])?;
     paths::services(cluster)?;
     kube_proxy_serves_nodes_and_outside(cluster)
 }
 
 fn with_the_proxy_off_kube_proxy_serves_pods(cluster: &Cluster) -> Result<()> {
-    is_served_by(cluster, json!({}), Proxy::KubeProxy)?;
+    are_served_by(cluster, &[(json!({}), Proxy::KubeProxy)])?;
     paths::all(cluster)?;
     kube_proxy_serves_nodes_and_outside(cluster)?;
     // Those from before the change are gone too.
@@ -119,13 +136,15 @@ fn with_the_gate_off_kube_proxy_serves_pods(cluster: &Cluster) -> Result<()> {
 }
 
 fn skipped_services_are_left_to_kube_proxy(cluster: &Cluster) -> Result<()> {
-    is_served_by(
-        cluster,
-        json!({"metadata": {"name": "by-name"}}),
-        Proxy::KubeProxy,
-    )?;
+    let by_name = json!({"metadata": {"name": "by-name"}});
     let by_address =
-        json!({"clusterIP": "10.96.0.50", "clusterIPs": ["10.96.0.50", "fd5e:96::50"]});
-    is_served_by(cluster, json!({"spec": by_address}), Proxy::KubeProxy)?;
-    is_served_by(cluster, json!({}), Proxy::Seine)
+        json!({"spec": {"clusterIP": "10.96.0.50", "clusterIPs": ["10.96.0.50", "fd5e:96::50"]}});
+    are_served_by(
+        cluster,
+        &[
+            (by_name, Proxy::KubeProxy),
+            (by_address, Proxy::KubeProxy),
+            (json!({}), Proxy::Seine),
+        ],
+    )
 }

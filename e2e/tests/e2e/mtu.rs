@@ -7,7 +7,7 @@ use anyhow::Result;
 use nix::sys::socket::{setsockopt, sockopt};
 use seine_e2e::Setup::{Dual, Iptables, Ipv6, Mtu1400, Mtu9000, NoEncap, Tuned};
 use seine_e2e::packet::{self, udp_overhead};
-use seine_e2e::{AWAY, Cluster, HOME, PodSpec, Server, Service, Stack, Suite};
+use seine_e2e::{AWAY, Cluster, HOME, PodSpec, Server, Service, Stack, Suite, TIMEOUT};
 use seine_lab::Namespace;
 
 pub fn register(suite: &mut Suite) {
@@ -75,9 +75,15 @@ fn datagrams_of_any_size_return_whole(cluster: &Cluster) -> Result<()> {
             flow.echo(size)?;
         }
     }
-    // Those replies are cut for a wider link than the Pod's.
     let (_servers, addresses) = targets(cluster, &[outside])?;
-    for to in addresses.into_iter().filter(SocketAddr::is_ipv4) {
+    for to in addresses {
+        // `outside` cuts its reply for a wider link than the Pod's. No router may cut IPv6 again, so
+        // the first reply can be lost to teach it the path's MTU.
+        if to.is_ipv6() {
+            let mut lesson = client.flow(to)?;
+            lesson.socket.send(&[0; 4000])?;
+            lesson.ask(TIMEOUT)?;
+        }
         client.flow(to)?.echo(4000)?;
     }
     Ok(())

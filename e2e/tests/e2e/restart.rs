@@ -11,6 +11,7 @@ use seine_e2e::{
 use serde_json::json;
 
 pub fn register(suite: &mut Suite) {
+    suite.alone(&[Dual], the_probes_notice_one_lost_datagram);
     suite.alone(
         &[Dual, Ipv6, NoEncap, Nftables],
         killing_the_agents_loses_nothing,
@@ -34,6 +35,32 @@ fn kill_both(cluster: &Cluster) -> Result<()> {
 fn settle_both(cluster: &Cluster) -> Result<()> {
     cluster.agent(HOME).settle()?;
     cluster.agent(AWAY).settle()
+}
+
+/// Without this, the tests that rely on the probes could pass by seeing nothing.
+fn the_probes_notice_one_lost_datagram(cluster: &Cluster) -> Result<()> {
+    let outage = without_loss(cluster, || {
+        let away = cluster.node(AWAY)?;
+        // Tunnel packets with UDP over IPv4 inside.
+        away.run(
+            "nft add table inet outage ; \
+             add chain inet outage outage { type filter hook input priority 0 ; } ; \
+             add rule inet outage outage udp dport 4789 @th,312,8 17 counter drop",
+        )?;
+        eventually("a packet to be dropped", || {
+            ensure!(
+                !away
+                    .run("nft list table inet outage")?
+                    .contains("packets 0 "),
+                "none is"
+            );
+            Ok(())
+        })?;
+        away.run("nft delete table inet outage")
+    });
+    let complaint = format!("{:#}", outage.expect_err("the probes saw nothing"));
+    assert!(complaint.contains("traffic was lost: UDP"), "{complaint}");
+    Ok(())
 }
 
 fn killing_the_agents_loses_nothing(cluster: &Cluster) -> Result<()> {

@@ -37,6 +37,19 @@ fn without_a_tunnel_pod_cidrs_are_routed_to_their_nodes(cluster: &Cluster) -> Re
     Ok(())
 }
 
+/// Running Pods keep their MTU, so only new ones are promised that packets of full size pass.
+/// Returns a new Pod on the client's Node.
+fn after_the_mtu_fell(cluster: &Cluster) -> Result<Stack> {
+    let [here, there] = cluster.pods([PodSpec::new("new", HOME), PodSpec::new("new", AWAY)])?;
+    eventually("the paths to work", || {
+        paths::between(cluster, &here, &there)
+    })?;
+    cluster
+        .client
+        .reaches_as(&Server::start(&cluster.far)?, &cluster.client)?;
+    Ok(here)
+}
+
 fn the_mode_and_the_tunnels_port_can_be_changed(cluster: &Cluster) -> Result<()> {
     cluster.configure(&[
         "trafficEncapMode=encap",
@@ -44,7 +57,8 @@ fn the_mode_and_the_tunnels_port_can_be_changed(cluster: &Cluster) -> Result<()>
         "tunnelCsum=true",
     ])?;
     assert!(tunnel(cluster)?.contains("dstport 4790"));
-    paths::all(cluster)?;
+    after_the_mtu_fell(cluster)?;
+    paths::services(cluster)?;
     cluster.configure(&[])?;
     without_a_tunnel_pod_cidrs_are_routed_to_their_nodes(cluster)?;
     paths::all(cluster)
@@ -93,21 +107,17 @@ fn traffic_takes_the_chosen_transport_interface(cluster: &Cluster) -> Result<()>
     }
     let server = Server::start(&cluster.far)?;
     let by_cidr = "transportInterfaceCIDRs={198.19.8.0/24,fd5e:0:0:8::/64}";
-    for values in [
-        &["transportInterface=eth1"][..],
-        &[by_cidr, "trafficEncapMode=noEncap"],
+    for (values, mtu) in [
+        (&["transportInterface=eth1"][..], 1330),
+        (&[by_cidr, "trafficEncapMode=noEncap"], 1400),
     ] {
         cluster.configure(values)?;
         let node = cluster.get(&format!("node/{AWAY}"))?;
         let published = &node["metadata"]["annotations"]["node.antrea.io/transport-addresses"];
         assert_eq!(published, "198.19.8.2,fd5e:0:0:8::2");
         assert!(permissions::of_agent(cluster)?.contains(&"patch nodes/status".into()));
-        let [pod] = cluster.pods([PodSpec::new("new", HOME)])?;
-        assert_eq!(
-            pod.mtu("eth0")?,
-            if values.len() == 1 { 1350 } else { 1400 }
-        );
-        eventually("the paths to work", || paths::pod_network(cluster))?;
+        let pod = after_the_mtu_fell(cluster)?;
+        assert_eq!(pod.mtu("eth0")?, mtu);
 
         cluster.lab.cut(AWAY)?;
         pod.reaches_as(&server, &pod)?;
