@@ -77,6 +77,8 @@ enum Resync {
 #[derive(Debug, Default)]
 struct Backlog {
     in_sync: bool,
+    /// Whether the first resync has begun.
+    compared: bool,
     caught_up: bool,
     resync: Resync,
     /// Rows to write as soon as they fit in a batch.
@@ -119,7 +121,10 @@ impl Reconciler {
 
     pub fn update(&mut self, update: Update) {
         let row = update.key();
-        if self.state.update(update) {
+        // The first resync finds what differs, so a restart does not write again what is right. The
+        // Node's row is written in any case, because the others wait for that.
+        let left_to_resync = !self.backlog(row.kind()).compared && row != RowKey::Node;
+        if self.state.update(update) && !left_to_resync {
             self.rewrite(row);
         }
     }
@@ -208,6 +213,7 @@ impl Reconciler {
             writers.host.resync(&self.state, kind),
         ];
         let backlog = self.backlog_mut(kind);
+        backlog.compared = true;
         backlog.resync = Resync::Done;
         let mut outcome = None;
         for result in results {

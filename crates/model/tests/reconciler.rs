@@ -213,6 +213,22 @@ fn a_kind_is_neither_written_nor_pruned_until_it_is_in_sync() {
 }
 
 #[test]
+fn a_restart_writes_only_what_differs() {
+    let mut bed = Bed::running();
+    (80..90).for_each(|port| bed.reconciler.update(service(port, Some(1))));
+    bed.settle();
+
+    bed.start(&Kind::ALL);
+    (80..90).for_each(|port| bed.reconciler.update(service(port, Some(1))));
+    bed.reconciler.update(service(85, Some(2)));
+    let written = bed.pass().into_iter().map(|(_, row)| row);
+    assert_eq!(
+        BTreeSet::from_iter(written),
+        [RowKey::Node, service(85, None).key()].into()
+    );
+}
+
+#[test]
 fn nothing_is_written_before_the_node_row() {
     let mut bed = Bed::new();
     bed.host.refusing.insert(RowKey::Node);

@@ -90,12 +90,16 @@ impl Node {
     /// Declares these kinds in sync, and returns the rows that needed a write.
     #[track_caller]
     pub fn sync(&self, kinds: &[Kind]) -> Vec<RowKey> {
-        written(self.reconcile(|reconciler| {
+        written(self.try_sync(kinds))
+    }
+
+    pub fn try_sync(&self, kinds: &[Kind]) -> Vec<Outcome> {
+        self.reconcile(|reconciler| {
             for &kind in kinds {
                 reconciler.mark_in_sync(kind);
                 reconciler.resync(kind);
             }
-        }))
+        })
     }
 
     pub fn wanted(&self) -> DesiredState {
