@@ -48,6 +48,8 @@ pub struct Connection {
     /// As the server receives it.
     pub delivered: Ends,
     pub state: ConnectionState,
+    /// How long it is kept if no other packet comes.
+    pub expires_in: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -98,7 +98,7 @@ __verified_alone int translate(const struct packet *p, struct hop *hop)
 	if (answer == SERVICE_NONE)
 		return 0;
 	/* Nothing says which endpoint it had, so tell the client at once. */
-	if (p->flow.protocol == IPPROTO_TCP && !opens_connection(p))
+	if (is_mid_stream(p))
 		return REFUSE_LOST_CONNECTION;
 	if (answer != SERVICE_ENDPOINT)
 		return answer == SERVICE_REFUSE ? REFUSE_EMPTY_SERVICE : DROP_NO_ENDPOINT;
@@ -124,6 +124,7 @@ __verified_alone int fill_slot(struct connection *c, const struct packet *p, con
 	__builtin_memset(c->side, 0, sizeof(c->side));
 	c->opened = now;
 	c->established = c->closed = false;
+	c->picked_up = is_mid_stream(p);
 	c->node = hop->node;
 	c->side[CLIENT].flow = p->flow;
 	reverse_flow(&c->side[SERVER].flow, &hop->flow);

@@ -10,8 +10,9 @@
 
 #define CLOSED_SECONDS 10
 #define OPENING_SECONDS 30
-/* Longer than the longest pause between retransmissions. */
-#define CLOSING_SECONDS 130
+/* Well over the longest pause between retransmissions. An end that gives up sends no RST. */
+#define UNACKNOWLEDGED_SECONDS 300
+#define HALF_CLOSED_SECONDS 3600
 /* Datagrams are a lasting flow if they are answered, and still pass after this. A query is not. */
 #define LASTING_FLOW_SECONDS 2
 
@@ -23,14 +24,15 @@ static __always_inline bool seq_after(__u32 a, __u32 b)
 /* A FIN counts once the other end has acknowledged it, which it does for no stray one. */
 static __always_inline bool has_ended(const struct side *side)
 {
-	return side->finished && side->acked == side->sent;
+	return side->finished && side->acked == side->fin;
 }
 
-static __always_inline bool is_closing(const struct connection *c)
+/* Whether a segment touches what its sender has outstanding. One after a gap does not, and is made
+ * up for by the acknowledgement that covers it.
+ */
+static __always_inline bool is_in_sequence(const struct side *me, const struct packet *p)
 {
-	const struct side *client = &c->side[CLIENT], *server = &c->side[SERVER];
-
-	return client->finished && server->finished && (has_ended(client) || has_ended(server));
+	return me->sent - p->seq <= me->sent - me->acked + p->seq_end - p->seq;
 }
 
 /* An end resets at the number that it would send next, or at the one that it was asked for. */
@@ -43,43 +45,61 @@ static __always_inline void observe_tcp(const struct match *m, const struct pack
 {
 	struct side *me = m->sender, *peer = m->receiver;
 	struct connection *c = m->connection;
-	bool accepts = (p->flags & (TCP_SYN | TCP_ACK)) == (TCP_SYN | TCP_ACK);
+	bool acknowledges = p->flags & TCP_ACK;
 
 	if (p->flags & TCP_RST) {
 		if (is_valid_reset(me, p->seq))
 			c->closed = true;
 		return;
 	}
-	/* A SYN on a working connection counts only once the other end accepts it. */
-	if (me->seen && opens_connection(p))
-		return;
-	if (!me->seen || accepts)
-		me->sent = me->acked = p->seq;
-	/* Nothing follows a FIN, so a real one corrects what stray segments have claimed. */
-	if (p->flags & TCP_FIN || accepts || seq_after(p->seq_end, me->sent)) {
-		me->sent = p->seq_end;
-		me->finished = p->flags & TCP_FIN;
+	if (!me->seen)
+		me->sent = me->acked = me->asked = p->seq;
+	if (p->flags & TCP_FIN) {
+		me->fin = p->seq_end;
+		me->finished = true;
 	}
-	if (accepts) {
+	if (acknowledges)
+		peer->asked = p->ack;
+	if (!is_in_sequence(me, p)) {
+		if (!acknowledges || p->seq != me->asked)
+			return;
+		/* The ends agree on numbers that we lack: after gaps both ways, or a new handshake. */
+		me->sent = me->acked = p->seq;
 		peer->sent = peer->acked = p->ack;
-		peer->finished = false;
-	} else if (p->flags & TCP_ACK && peer->seen) {
-		c->established = true;
-		if (p->ack - peer->acked <= peer->sent - peer->acked)
+	}
+	if (seq_after(p->seq_end, me->sent))
+		me->sent = p->seq_end;
+	if (acknowledges && peer->seen) {
+		c->established |= !(p->flags & TCP_SYN);
+		if (seq_after(p->ack, peer->acked))
 			peer->acked = p->ack;
+		if (seq_after(p->ack, peer->sent))
+			peer->sent = p->ack;
 	}
 	/* This also revives a connection whose end answered a RST with a challenge. */
 	c->closed = has_ended(me) && has_ended(peer);
+}
+
+/* The most that the connection's state allows, whatever the idle timeout. */
+static __always_inline __u32 longest_lifetime(const struct connection *c)
+{
+	const struct side *client = &c->side[CLIENT], *server = &c->side[SERVER];
+
+	if (c->closed)
+		return CLOSED_SECONDS;
+	if (!c->established)
+		return OPENING_SECONDS;
+	/* What was picked up may be the last echo of a connection, and can be picked up again. */
+	if (c->picked_up || client->sent != client->acked || server->sent != server->acked)
+		return UNACKNOWLEDGED_SECONDS;
+	return has_ended(client) || has_ended(server) ? HALF_CLOSED_SECONDS : ~0U;
 }
 
 static __always_inline __u32 lifetime(const struct connection *c, __u8 protocol)
 {
 	__u32 idle = protocol == IPPROTO_TCP || protocol == IPPROTO_SCTP ? tcp_idle_seconds :
 									   udp_idle_seconds;
-	__u32 limit = c->closed	      ? CLOSED_SECONDS :
-		      !c->established ? OPENING_SECONDS :
-		      is_closing(c)   ? CLOSING_SECONDS :
-					idle;
+	__u32 limit = longest_lifetime(c);
 
 	return limit < idle ? limit : idle;
 }

@@ -51,7 +51,7 @@ MAP(endpoints, HASH, struct endpoint_key, struct endpoint, SET_BY_AGENT, BPF_F_N
 MAP(connections, ARRAY, __u32, struct connection, SET_BY_AGENT, 0);
 MAP(flows, HASH, struct flow, __u32, SET_BY_AGENT, BPF_F_NO_PREALLOC);
 MAP(affinities, LRU_HASH, struct affinity_key, struct affinity, 65536, 0);
-MAP(datagrams, LRU_HASH, struct datagram_key, struct datagram, 8192, 0);
+MAP(datagrams, LRU_HASH, struct datagram_key, struct datagram, SET_BY_AGENT, 0);
 MAP(fragments, ARRAY, __u32, struct held_fragment, HELD_FRAGMENTS, 0);
 MAP(cursors, ARRAY, __u32, struct cursors, 1, 0);
 MAP(drops, PERCPU_ARRAY, __u32, __u64, DROP_REASON_ROOM, 0);

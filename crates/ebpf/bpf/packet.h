@@ -109,6 +109,11 @@ static __always_inline bool opens_connection(const struct packet *p)
 	return (p->flags & (TCP_SYN | TCP_ACK | TCP_RST)) == TCP_SYN;
 }
 
+static __always_inline bool is_mid_stream(const struct packet *p)
+{
+	return p->flow.protocol == IPPROTO_TCP && !opens_connection(p);
+}
+
 static __always_inline __u32 ip_header_length(const struct flow *flow)
 {
 	return is_ipv6(&flow->src) ? sizeof(struct ipv6hdr) : sizeof(struct iphdr);

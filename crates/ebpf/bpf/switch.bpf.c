@@ -22,6 +22,9 @@ static __always_inline int track(struct packet *p, struct hop *hop)
 		result = continue_from_gateway(p, hop, epoch);
 	if (result != UNTRACKED)
 		return result;
+	/* Its connection may be in the other table. TCP sends it again, once both are one. */
+	if (settings->moving_connections && is_mid_stream(p))
+		return DROP_NO_CONNECTION;
 	result = open_connection(p, hop, epoch);
 	/* Another CPU may have opened it first, as with two DNS queries from one socket. */
 	if ((result == DROP_NO_CONNECTION || result == DROP_NO_SOURCE_PORT) &&

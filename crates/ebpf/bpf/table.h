@@ -83,6 +83,8 @@ __verified_alone int try_slot(__u32 slot, __u32 now, __u32 desperate)
 	version = READ_ONCE(c->version);
 	if ((version & SLOT_PHASE_MASK) == SLOT_FREE)
 		return swap_version(c, version, in_phase(version, SLOT_BUSY));
+	if ((version & SLOT_PHASE_MASK) == SLOT_BUSY)
+		return false;
 	if (c->closed || is_expired(c, now) || (desperate && !c->established))
 		return evict(c, version);
 	return false;

@@ -37,12 +37,14 @@ struct hop {
 	__u8 zero[2];
 };
 
-/* One end of a connection. Apart from `acked`, only that end's packets write to it. */
+/* One end of a connection. */
 struct side {
 	struct flow flow; /* as its packets arrive, with the link that they arrive on */
 	__u32 epoch;	  /* when the connection was last checked against the other maps */
 	__u32 sent;	  /* TCP: the sequence number after the last that it sent */
 	__u32 acked;	  /* TCP: how much of that the other end acknowledged */
+	__u32 asked;	  /* TCP: the other end's last acknowledgement, believable or not */
+	__u32 fin;	  /* TCP: the sequence number after its FIN */
 	__u8 mac[6];
 	__u8 seen;
 	__u8 finished; /* TCP: it sent a FIN */
@@ -66,7 +68,7 @@ struct connection {
 	__u8 service;  /* the destination was translated */
 	__u8 established;
 	__u8 closed;
-	__u8 zero;
+	__u8 picked_up; /* TCP whose handshake we did not see */
 	struct addr node; /* the far end of the tunnel, if a side is behind it */
 	struct side side[2];
 };
@@ -78,6 +80,8 @@ struct node_settings {
 	__u32 gateway_ifindex;
 	__u32 tunnel_ifindex;
 	__u32 tunnel_checksum;
+	/* Set while programs with two different connection tables are attached. */
+	__u32 moving_connections;
 	struct addr gateway[2];
 	struct addr transport[2];
 };

@@ -1,8 +1,10 @@
 //! The agent's part in the connection table: reading it, sweeping it, and moving it when resized.
 
 use std::collections::HashMap;
+use std::time::Duration;
 use std::vec;
 
+use nix::time::{ClockId, clock_gettime};
 use seine_datapath::{Connection, ConnectionState, Ends, TableUse};
 
 use crate::Error;
@@ -37,7 +39,11 @@ impl Connections {
     }
 
     pub fn list(&self) -> Result<Vec<Connection>, Error> {
-        Ok(live(&self.slots)?.map(|(_, slot)| describe(slot)).collect())
+        // The programs' clock. It fails only for a clock that the kernel lacks.
+        let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).map_or(Duration::ZERO, Into::into);
+        Ok(live(&self.slots)?
+            .map(|(_, slot)| describe(slot, now))
+            .collect())
     }
 
     pub fn sweep(&mut self, programs: &mut Programs) -> Result<(), Error> {
@@ -48,6 +54,10 @@ impl Connections {
         Ok(())
     }
 
+    pub fn is_moving(retiring: &Retiring) -> Result<bool, Error> {
+        Ok(!retiring_tables(retiring)?.is_empty())
+    }
+
     /// Copies what the retiring tables have gained or changed since the last call with `copied`.
     pub fn import(
         &self,
@@ -56,9 +66,9 @@ impl Connections {
         copied: &mut Copied,
     ) -> Result<(), Error> {
         let mut lost = 0;
-        for (table, old) in retiring.named("connections")?.iter().enumerate() {
+        for (table, old) in retiring_tables(retiring)?.iter().enumerate() {
             for (slot, connection) in live(old)? {
-                let state = describe(connection).state;
+                let state = state_of(&connection);
                 let current = (connection.version, state);
                 if copied.0.insert((table, slot), current) != Some(current) {
                     let taken = programs.import(connection)?;
@@ -80,6 +90,10 @@ impl Connections {
 #[derive(Default)]
 pub struct Copied(HashMap<(usize, u32), (u32, ConnectionState)>);
 
+fn retiring_tables(retiring: &Retiring) -> Result<Vec<Slots>, Error> {
+    retiring.named("connections")
+}
+
 fn live(slots: &Slots) -> Result<vec::IntoIter<(u32, types::connection)>, Error> {
     let (mask, live) = (
         types::slot_phase::SLOT_PHASE_MASK.0,
@@ -88,7 +102,17 @@ fn live(slots: &Slots) -> Result<vec::IntoIter<(u32, types::connection)>, Error>
     slots.entries_where(|_, slot| slot.version & mask == live)
 }
 
-fn describe(connection: types::connection) -> Connection {
+fn state_of(connection: &types::connection) -> ConnectionState {
+    if connection.closed != 0 {
+        ConnectionState::Closed
+    } else if connection.established != 0 {
+        ConnectionState::Established
+    } else {
+        ConnectionState::Opening
+    }
+}
+
+fn describe(connection: types::connection, now: Duration) -> Connection {
     let [client, server] = connection.side;
     let reply = Ends::from(server.flow);
     Connection {
@@ -98,12 +122,7 @@ fn describe(connection: types::connection) -> Connection {
             source: reply.destination,
             destination: reply.source,
         },
-        state: if connection.closed != 0 {
-            ConnectionState::Closed
-        } else if connection.established != 0 {
-            ConnectionState::Established
-        } else {
-            ConnectionState::Opening
-        },
+        state: state_of(&connection),
+        expires_in: Duration::from_secs(connection.expires.into()).saturating_sub(now),
     }
 }

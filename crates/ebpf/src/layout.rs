@@ -35,9 +35,9 @@ fn the_layout_changes_only_with_a_new_format() {
         addr { word }
         flow { src, dst, sport, dport, link, protocol, zero }
         hop { flow, node, mac, zero }
-        side { flow, epoch, sent, acked, mac, seen, finished }
-        connection { version, opened, expires, service, established, closed, zero, node, side }
-        node_settings { epoch, gateway_ifindex, tunnel_ifindex, tunnel_checksum, gateway, transport }
+        side { flow, epoch, sent, acked, asked, fin, mac, seen, finished }
+        connection { version, opened, expires, service, established, closed, picked_up, node, side }
+        node_settings { epoch, gateway_ifindex, tunnel_ifindex, tunnel_checksum, moving_connections, gateway, transport }
         pod { ifindex, mac, zero }
         prefix { length, addr }
         frontend { addr, port, protocol, zero }

@@ -81,15 +81,23 @@ impl Ebpf {
     /// Also replaces an earlier agent's programs, on all links together, because programs that use
     /// different connection tables cannot carry one connection between them.
     fn write_node(&mut self, network: &NodeNetwork) -> Result<(), Error> {
-        // A Service connection that is opened between the last copy and the switch may be reset.
-        // So the long first copy is followed by a short one, of what has changed meanwhile.
+        // A connection that is opened between the last copy and the switch has to wait for the copy
+        // after it. So the long first copy is followed by a short one, of what changed meanwhile.
         let mut copied = Copied::default();
         self.import_connections(&mut copied)?;
         self.import_connections(&mut copied)?;
+        self.node
+            .set_moving_connections(Connections::is_moving(&self.retiring)?)?;
+        let switched = self.switch_programs(network, &mut copied);
+        self.node.set_moving_connections(false)?;
+        switched?;
+        self.retiring.unpin()
+    }
+
+    fn switch_programs(&mut self, network: &NodeNetwork, copied: &mut Copied) -> Result<(), Error> {
         self.node.write(network, &self.programs)?;
         self.pods.attach_all(&self.programs)?;
-        self.import_connections(&mut copied)?;
-        self.retiring.unpin()
+        self.import_connections(copied)
     }
 
     fn import_connections(&mut self, copied: &mut Copied) -> Result<(), Error> {

@@ -45,7 +45,7 @@ impl Node {
     pub fn write(&self, network: &NodeNetwork, programs: &Programs) -> Result<(), Error> {
         let links = Links::find(network)?;
         self.settings
-            .set(&0, &settings(network, &links, self.installed()?.epoch))?;
+            .set(&0, &settings(network, &links, &self.installed()?))?;
         links
             .roles()
             .try_for_each(|(role, link)| programs.attach(role, link))
@@ -55,7 +55,7 @@ impl Node {
         let installed = self.installed()?;
         let is_right = |network: &NodeNetwork| {
             Links::find(network).is_ok_and(|links| {
-                settings(network, &links, installed.epoch).bytes() == installed.bytes()
+                settings(network, &links, &installed).bytes() == installed.bytes()
                     && links
                         .roles()
                         .all(|(role, link)| programs.is_attached(role, link))
@@ -71,8 +71,16 @@ impl Node {
 
     /// Makes every connection check itself against the maps with its next packet.
     pub fn raise_epoch(&self) -> Result<(), Error> {
+        self.edit(|settings| settings.epoch = settings.epoch.wrapping_add(1))
+    }
+
+    pub fn set_moving_connections(&self, moving: bool) -> Result<(), Error> {
+        self.edit(|settings| settings.moving_connections = moving.into())
+    }
+
+    fn edit(&self, change: impl FnOnce(&mut types::node_settings)) -> Result<(), Error> {
         let mut settings = self.installed()?;
-        settings.epoch = settings.epoch.wrapping_add(1);
+        change(&mut settings);
         self.settings.set(&0, &settings)
     }
 
@@ -81,15 +89,19 @@ impl Node {
     }
 }
 
-fn settings(network: &NodeNetwork, links: &Links, epoch: u32) -> types::node_settings {
+fn settings(
+    network: &NodeNetwork,
+    links: &Links,
+    installed: &types::node_settings,
+) -> types::node_settings {
     let gateways = Family::ALL.map(|family| network.pod_cidrs.get(family).map(PodCidr::gateway));
     let transports = Family::ALL.map(|family| network.transport.addresses.get(family));
     types::node_settings {
-        epoch,
         gateway_ifindex: links.gateway.index,
         tunnel_ifindex: links.tunnel.as_ref().map_or(0, |link| link.index),
         tunnel_checksum: network.tunnel.is_some_and(|tunnel| tunnel.checksum).into(),
         gateway: gateways.map(|address| address.map(Into::into).unwrap_or_default()),
         transport: transports.map(|address| address.map(Into::into).unwrap_or_default()),
+        ..*installed
     }
 }

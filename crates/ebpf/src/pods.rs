@@ -54,8 +54,9 @@ impl Pods {
             .filter_map(|(_, entry)| owner(&entry))
             .collect();
         for name in names {
-            if let Some(link) = find(name)? {
-                programs.attach(Role::Pod, &link)?;
+            // One link must not hold back the Node. The resync of Pods fails its row alone.
+            if let Ok(Some(link)) = find(name) {
+                drop(programs.attach(Role::Pod, &link));
             }
         }
         Ok(())

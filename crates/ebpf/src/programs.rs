@@ -189,6 +189,11 @@ fn load_skeleton(options: &Options, pins: &Pins) -> libbpf_rs::Result<SwitchSkel
     open.maps
         .flows
         .set_max_entries(limits.capacity.saturating_mul(2))?;
+    // Each CPU sets aside 128 entries of an LRU map, which must leave some for the others.
+    let cpus = u32::try_from(libbpf_rs::num_possible_cpus()?).unwrap_or(u32::MAX);
+    open.maps
+        .datagrams
+        .set_max_entries(cpus.max(32).saturating_mul(256))?;
     open.maps.services.set_max_entries(options.max_services)?;
     // A Service's old and new endpoints exist side by side for a moment, even in a full table.
     open.maps

@@ -96,7 +96,7 @@ impl Deref for Endpoints {
 /// What a new connection meets while there is no endpoint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum WhenEmpty {
-    /// A TCP reset, or an ICMP port unreachable.
+    /// A TCP reset, an SCTP abort, or an ICMP port unreachable.
     #[default]
     Refuse,
     /// Silence, which is what a `Local` traffic policy gives when all endpoints are elsewhere.

@@ -8,12 +8,30 @@ use super::Backend;
 use super::bed::packet::{ACK, FIN, Packet, RST, SYN, TCP};
 use super::bed::wire::Wire;
 use super::bed::{Bed, Node, Plan, Stream, cases, eventually};
-use crate::{ConnectionLimits, ConnectionState, Table};
+use crate::{Connection, ConnectionLimits, ConnectionState, Table};
+
+const IGNORE_TCP: &str = "table inet deaf {
+    chain input { type filter hook input priority 0; meta l4proto tcp drop; }
+}";
+
+fn connection_of(node: &Node, client: SocketAddr) -> Option<Connection> {
+    let mut all = node.connections().into_iter();
+    all.find(|one| one.protocol == TCP && one.dialled.source == client)
+}
 
 fn state_of(node: &Node, client: SocketAddr) -> Option<ConnectionState> {
-    let mut all = node.connections().into_iter();
-    let found = all.find(|one| one.protocol == TCP && one.dialled.source == client);
-    found.map(|one| one.state)
+    connection_of(node, client).map(|one| one.state)
+}
+
+/// Whether a connection has the whole idle timeout ahead of it, and not some minutes or an hour.
+fn is_lasting(node: &Node, client: SocketAddr) -> bool {
+    connection_of(node, client).unwrap().expires_in > Duration::from_secs(3600)
+}
+
+fn bed_with_a_day_of_idle_time(backend: Backend) -> Bed {
+    let mut plan = Plan::default();
+    plan.limits.tcp_idle = Duration::from_secs(86_400);
+    Bed::with(backend, plan)
 }
 
 /// The sequence number that this wire's end would send next, as the other end acknowledged it.
@@ -26,7 +44,7 @@ fn next_sequence(wire: &Wire) -> u32 {
 }
 
 pub fn segments_outside_the_window_do_not_end_a_connection(backend: Backend) {
-    let bed = Bed::new(backend);
+    let bed = bed_with_a_day_of_idle_time(backend);
     let (client, pods) = bed.pods();
     for (family, pod) in cases(&pods) {
         let server = pod.serve(family);
@@ -41,15 +59,14 @@ pub fn segments_outside_the_window_do_not_end_a_connection(backend: Backend) {
             (&stream.server).read_exact(&mut [0]).unwrap();
             let (sent, answered) = (next_sequence(&near), next_sequence(&far));
 
-            for (step, flags) in [FIN | ACK, SYN, ACK, RST, RST | ACK]
-                .into_iter()
-                .enumerate()
-            {
+            eventually("all is acknowledged", || is_lasting(&bed.nodes[0], from));
+
+            for flags in [FIN | ACK, SYN, SYN | ACK, ACK, RST, RST | ACK] {
                 for (wire, other, ends, seq, ack) in [
                     (&near, &far, (from, dialled), sent, answered),
                     (&far, &near, (server.address, from), answered, sent),
                 ] {
-                    let seq = seq.wrapping_add(distance - 1000 * step as u32);
+                    let seq = seq.wrapping_add(distance);
                     wire.send(&Packet::tcp(ends.0, ends.1, flags, seq, ack));
                     while other.receive().tcp_header().sequence_number != seq {}
                     let state = state_of(&bed.nodes[0], from);
@@ -58,6 +75,7 @@ pub fn segments_outside_the_window_do_not_end_a_connection(backend: Backend) {
                         Some(ConnectionState::Established),
                         "flags {flags:#x}"
                     );
+                    assert!(is_lasting(&bed.nodes[0], from), "flags {flags:#x}");
                 }
             }
             stream.talk();
@@ -73,6 +91,70 @@ pub fn segments_outside_the_window_do_not_end_a_connection(backend: Backend) {
         }
     }
     bed.assert_no_drops();
+}
+
+pub fn a_connection_whose_peer_has_vanished_does_not_last(backend: Backend) {
+    let bed = bed_with_a_day_of_idle_time(backend);
+    let (client, pods) = bed.pods();
+    for (family, pod) in cases(&pods) {
+        let server = pod.serve(family);
+        let mut stream = client.connect(bed.expose(&[server.address]), &server);
+        let from = stream.client.local_addr().unwrap();
+        eventually("all is acknowledged", || is_lasting(&bed.nodes[0], from));
+
+        pod.nft(IGNORE_TCP);
+        stream.client.write_all(b".").unwrap();
+        eventually("its time is short", || !is_lasting(&bed.nodes[0], from));
+
+        pod.nft("delete table inet deaf");
+        stream.server.read_exact(&mut [0]).unwrap();
+        eventually("it lasts again", || is_lasting(&bed.nodes[0], from));
+    }
+}
+
+pub fn segments_that_the_switch_never_saw_do_not_keep_a_connection_from_ending(backend: Backend) {
+    let bed = bed_with_a_day_of_idle_time(backend);
+    let (client, pods) = bed.pods();
+    for ((family, pod), port) in cases(&pods).zip(4000..) {
+        let from = SocketAddr::new(client.address(family), port);
+        let to = pod.unused(family);
+        [&client, pod].iter().for_each(|end| end.nft(IGNORE_TCP));
+        let (near, far) = (client.tap(), pod.tap());
+        let exchange = |segments: &[(bool, u8, u32, u32)]| {
+            for &(forward, flags, seq, ack) in segments {
+                let (wire, other, ends) = if forward {
+                    (&near, &far, (from, to))
+                } else {
+                    (&far, &near, (to, from))
+                };
+                wire.send(&Packet::tcp(ends.0, ends.1, flags, seq, ack));
+                while other.receive().tcp_header().sequence_number != seq {}
+            }
+        };
+        // The client's numbers wrap around, and both ends skip some at once.
+        let start = u32::MAX - 10;
+        exchange(&[
+            (true, SYN, start, 0),
+            (false, SYN | ACK, 100, start + 1),
+            (true, ACK, start + 1, 101),
+        ]);
+        exchange(&[(true, ACK, 5000, 9000), (false, ACK, 9000, 5000)]);
+        assert!(is_lasting(&bed.nodes[0], from));
+        exchange(&[
+            (true, FIN | ACK, 7000, 9000),
+            (false, FIN | ACK, 9000, 7001),
+            (true, ACK, 7001, 9001),
+        ]);
+        assert_eq!(state_of(&bed.nodes[0], from), Some(ConnectionState::Closed));
+
+        // What arrives after the table has forgotten a connection does not bring it back for long.
+        let late = SocketAddr::new(from.ip(), port + 100);
+        near.send(&Packet::tcp(late, to, ACK, 1, 2));
+        far.receive();
+        far.send(&Packet::tcp(to, late, ACK, 2, 1));
+        near.receive();
+        assert!(!is_lasting(&bed.nodes[0], late));
+    }
 }
 
 pub fn a_half_closed_connection_stays_established(backend: Backend) {

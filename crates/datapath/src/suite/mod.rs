@@ -120,6 +120,8 @@ behaviours! {
     }
     lifetimes {
         segments_outside_the_window_do_not_end_a_connection,
+        a_connection_whose_peer_has_vanished_does_not_last,
+        segments_that_the_switch_never_saw_do_not_keep_a_connection_from_ending,
         a_half_closed_connection_stays_established,
         connections_that_end_in_any_way_leave_the_table_soon,
         an_idle_connection_times_out_and_then_never_hangs,

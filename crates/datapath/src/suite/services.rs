@@ -32,12 +32,13 @@ pub fn a_cluster_ip_leads_to_its_endpoint_and_keeps_the_clients_address(backend:
                 source: stream.client.local_addr().unwrap(),
                 destination,
             };
-            assert!(bed.nodes[0].connections().contains(&Connection {
-                protocol: Protocol::Tcp.number(),
-                dialled: ends(dialled),
-                delivered: ends(server.address),
-                state: ConnectionState::Established,
-            }));
+            let mut all = bed.nodes[0].connections().into_iter();
+            let is_ours = |one: &Connection| {
+                one.protocol == Protocol::Tcp.number() && one.dialled == ends(dialled)
+            };
+            let connection = all.find(is_ours).unwrap();
+            assert_eq!(connection.delivered, ends(server.address));
+            assert_eq!(connection.state, ConnectionState::Established);
         }
         let tables = bed.nodes[0].counters().tables;
         assert_eq!(tables[&Table::Services].entries, 12);

@@ -2,11 +2,41 @@
 
 use std::process::Command;
 
-use seine_datapath::suite::bed::{Bed, cases};
+use seine_datapath::suite::bed::{Bed, Node, Plan, cases};
 use seine_model::wiring::{GATEWAY_PORT, TUNNEL};
-use seine_model::{Kind, RowKey};
+use seine_model::{Family, Kind, Outcome, RowKey};
 
 use crate::EBPF;
+
+fn tc(node: &Node, arguments: &str) {
+    let status = node.run(|| Command::new("tc").args(arguments.split(' ')).status());
+    assert!(status.unwrap().success(), "tc {arguments}");
+}
+
+#[test]
+fn a_pod_link_that_takes_no_program_fails_alone() {
+    let bed = Bed::new(EBPF);
+    let (node, (client, pods)) = (&bed.nodes[0], bed.pods());
+    let link = pods[0].link;
+    tc(node, &format!("filter delete dev {link} ingress"));
+    tc(
+        node,
+        &format!("filter add dev {link} ingress prio 1 protocol ip u32 match u8 0 0"),
+    );
+
+    node.open(EBPF, Plan::default().limits, &node.stop())
+        .unwrap();
+    let failed = node
+        .try_sync(&Kind::ALL)
+        .into_iter()
+        .filter_map(|outcome| match outcome {
+            Outcome::Failed { failure, .. } => Some(failure.row),
+            _ => None,
+        });
+    assert_eq!(Vec::from_iter(failed), [RowKey::Pod(link)]);
+    let server = pods[1].serve(Family::V4);
+    client.reach(server.address, &server);
+}
 
 #[test]
 fn a_resync_attaches_a_program_that_was_removed() {
@@ -17,12 +47,7 @@ fn a_resync_attaches_a_program_that_was_removed() {
         (TUNNEL.to_owned(), RowKey::Node),
         (client.link.to_string(), RowKey::Pod(client.link)),
     ] {
-        let arguments = ["qdisc", "delete", "dev", &link, "clsact"];
-        assert!(
-            node.run(|| Command::new("tc").args(arguments).status())
-                .unwrap()
-                .success()
-        );
+        tc(node, &format!("qdisc delete dev {link} clsact"));
         assert_eq!(node.sync(&Kind::ALL), [row]);
         for (family, pod) in cases(&pods) {
             let server = pod.serve(family);
