@@ -33,6 +33,8 @@ pub enum DropReason {
     NoSourcePort,
     /// A fragment whose datagram's first fragment did not arrive or was not forwarded.
     OrphanFragment,
+    /// Too big for the tunnel, and not to be fragmented. The sender is told.
+    TooBig,
     /// The kernel refused to change or send the packet, usually for lack of memory.
     Internal,
 }
@@ -52,6 +54,7 @@ impl DropReason {
             Self::TableFull => "table_full",
             Self::NoSourcePort => "no_source_port",
             Self::OrphanFragment => "orphan_fragment",
+            Self::TooBig => "too_big",
             Self::Internal => "internal",
         }
     }

@@ -10,6 +10,7 @@
 
 #include "address.h"
 
+#define IPV4_DONT_FRAGMENT 0x4000
 #define IPV4_MORE_FRAGMENTS 0x2000
 #define IPV4_FRAGMENT_OFFSET 0x1fff
 #define IPV4_OPTION_BYTES 40
@@ -32,6 +33,7 @@ enum icmp_type {
 	ICMP4_TIME_EXCEEDED = 11,
 	ICMP4_PARAMETER_PROBLEM = 12,
 	ICMP6_UNREACHABLE = 1,
+	ICMP6_TOO_BIG = 2,
 	ICMP6_ECHO = 128,
 	ICMP6_ECHO_REPLY = 129,
 	ICMP6_SOLICITATION = 135,
@@ -81,7 +83,7 @@ struct packet {
 	__u8 kind;
 	/* TCP's flags. SCTP's INIT counts as a SYN, and the chunks that end it as a RST. */
 	__u8 flags;
-	__u8 zero;
+	__u8 may_fragment; /* IPv4 without "don't fragment" */
 };
 
 /* For a length from 1 to `room`, and in a form that Linux 6.1 can follow: it learns nothing from a
@@ -146,6 +148,7 @@ static __always_inline int parse_ipv4(struct __sk_buff *skb, struct packet *p, _
 	p->fragment_offset = (fragment & IPV4_FRAGMENT_OFFSET) * 8;
 	p->fragment_length = p->l4_length;
 	p->more_fragments = (fragment & IPV4_MORE_FRAGMENTS) >> 13;
+	p->may_fragment = (~fragment & IPV4_DONT_FRAGMENT) >> 14;
 	return 0;
 }
 

@@ -2,6 +2,7 @@
 /* Refuses a Pod's packet: with a reset for TCP, an abort for SCTP, and an ICMP error for UDP.
  *
  * ICMP would not do for all. SCTP ignores it, and so does TCP while connect() holds the socket.
+ * A packet that is only too big gets ICMP, whatever its protocol.
  */
 #pragma once
 
@@ -11,6 +12,7 @@
 /* The longest IPv4 header and then some of the transport's. */
 #define QUOTED_BYTES 88
 #define ICMP4_PORT_UNREACHABLE 3
+#define ICMP4_FRAGMENTATION_NEEDED 4
 #define ICMP6_PORT_UNREACHABLE 4
 
 #define SCTP_TAG_OFFSET 4
@@ -69,7 +71,9 @@ __verified_alone int store_abort(struct __sk_buff *skb, const struct packet *p, 
 	return store_answer(skb, p, a, &sctp, sizeof(sctp), sizeof(sctp));
 }
 
-__verified_alone int store_unreachable(struct __sk_buff *skb, const struct packet *p, struct answer *a)
+/* "Too big" for this MTU, or "port unreachable" if it is 0. */
+__verified_alone int store_icmp_error(struct __sk_buff *skb, const struct packet *p,
+				      struct answer *a, __u32 mtu)
 {
 	struct {
 		struct icmp_header icmp;
@@ -83,8 +87,15 @@ __verified_alone int store_unreachable(struct __sk_buff *skb, const struct packe
 	ipv6 = is_ipv6(&p->flow.src);
 	a->protocol = ipv6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP;
 	a->checksum_offset = offsetof(struct icmp_header, checksum);
-	error.icmp.type = ipv6 ? ICMP6_UNREACHABLE : ICMP4_UNREACHABLE;
-	error.icmp.code = ipv6 ? ICMP6_PORT_UNREACHABLE : ICMP4_PORT_UNREACHABLE;
+	if (mtu) {
+		error.icmp.type = ipv6 ? ICMP6_TOO_BIG : ICMP4_UNREACHABLE;
+		error.icmp.code = ipv6 ? 0 : ICMP4_FRAGMENTATION_NEEDED;
+		/* Both families have it in the last two bytes. */
+		error.icmp.sequence = bpf_htons(mtu);
+	} else {
+		error.icmp.type = ipv6 ? ICMP6_UNREACHABLE : ICMP4_UNREACHABLE;
+		error.icmp.code = ipv6 ? ICMP6_PORT_UNREACHABLE : ICMP4_PORT_UNREACHABLE;
+	}
 	if (length > QUOTED_BYTES)
 		length = QUOTED_BYTES;
 	if (!check_length(&length, QUOTED_BYTES) ||
@@ -96,18 +107,21 @@ __verified_alone int store_unreachable(struct __sk_buff *skb, const struct packe
 /* Returns the program's verdict. */
 __verified_alone int refuse(struct __sk_buff *skb, const struct packet *p, enum drop_reason reason)
 {
+	const struct node_settings *settings = array_at(&node, 0);
 	struct answer a = {};
 	int error;
 
 	count_drop(reason);
-	if (!p || p->flags & TCP_RST)
+	if (!p || !settings || p->flags & TCP_RST)
 		return TC_ACT_SHOT;
 	a.src = p->flow.dst;
-	if (p->flow.protocol == IPPROTO_TCP)
+	if (reason == DROP_TOO_BIG)
+		error = store_icmp_error(skb, p, &a, settings->mtu);
+	else if (p->flow.protocol == IPPROTO_TCP)
 		error = store_reset(skb, p, &a);
 	else if (p->flow.protocol == IPPROTO_SCTP)
 		error = store_abort(skb, p, &a);
 	else
-		error = store_unreachable(skb, p, &a);
+		error = store_icmp_error(skb, p, &a, 0);
 	return error ? drop(DROP_INTERNAL) : send_answer(skb, p, &a);
 }

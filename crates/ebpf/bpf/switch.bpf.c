@@ -33,6 +33,20 @@ static __always_inline int track(struct packet *p, struct hop *hop)
 	return result;
 }
 
+/* A Pod keeps its MTU when the Node's falls. The tunnel would report the excess to the Node. */
+static __always_inline bool exceeds_tunnel(struct __sk_buff *skb, const struct packet *p,
+					   const struct hop *hop)
+{
+	const struct node_settings *settings;
+	__u32 mtu = 0;
+
+	if (hop->flow.link != LINK_TUNNEL || p->kind != PACKET_PLAIN || p->may_fragment)
+		return false;
+	settings = array_at(&node, 0);
+	return settings && skb->len - ETH_HLEN > settings->mtu &&
+	       bpf_check_mtu(skb, settings->tunnel_ifindex, &mtu, 0, BPF_MTU_CHK_SEGS) > 0;
+}
+
 static __always_inline int forward(struct __sk_buff *skb, __u32 link, struct hop *hop)
 {
 	struct packet p = { .flow.link = link };
@@ -53,6 +67,9 @@ static __always_inline int forward(struct __sk_buff *skb, __u32 link, struct hop
 		result = relate_icmp_error(skb, &p, hop);
 	else
 		result = DROP_NOT_UNICAST;
+
+	if (!result && is_pod_link(link) && exceeds_tunnel(skb, &p, hop))
+		return refuse(skb, &p, DROP_TOO_BIG);
 
 	switch (result = result ?: rewrite(skb, &p, &hop->flow)) {
 	case 0:

@@ -80,6 +80,7 @@ struct node_settings {
 	__u32 gateway_ifindex;
 	__u32 tunnel_ifindex;
 	__u32 tunnel_checksum;
+	__u32 mtu;
 	/* Set while programs with two different connection tables are attached. */
 	__u32 moving_connections;
 	struct addr gateway[2];
@@ -180,6 +181,7 @@ enum drop_reason {
 	DROP_NO_SOURCE_PORT,
 	DROP_ORPHAN_FRAGMENT,
 	DROP_INTERNAL,
+	DROP_TOO_BIG,
 };
 
 #define DROP_REASON_ROOM 64

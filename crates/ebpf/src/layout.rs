@@ -37,7 +37,10 @@ fn the_layout_changes_only_with_a_new_format() {
         hop { flow, node, mac, zero }
         side { flow, epoch, sent, acked, asked, fin, mac, seen, finished }
         connection { version, opened, expires, service, established, closed, picked_up, node, side }
-        node_settings { epoch, gateway_ifindex, tunnel_ifindex, tunnel_checksum, moving_connections, gateway, transport }
+        node_settings {
+            epoch, gateway_ifindex, tunnel_ifindex, tunnel_checksum, mtu,
+            moving_connections, gateway, transport
+        }
         pod { ifindex, mac, zero }
         prefix { length, addr }
         frontend { addr, port, protocol, zero }
@@ -56,7 +59,8 @@ fn the_layout_changes_only_with_a_new_format() {
         drop_reason {
             DROP_MALFORMED, DROP_UNSUPPORTED, DROP_NOT_UNICAST, DROP_SPOOFED_SOURCE,
             DROP_UNKNOWN_TUNNEL_PEER, DROP_NO_ROUTE, DROP_NO_ENDPOINT, DROP_NO_CONNECTION,
-            DROP_TABLE_FULL, DROP_NO_SOURCE_PORT, DROP_ORPHAN_FRAGMENT, DROP_INTERNAL
+            DROP_TABLE_FULL, DROP_NO_SOURCE_PORT, DROP_ORPHAN_FRAGMENT, DROP_INTERNAL,
+            DROP_TOO_BIG
         }
     };
     let found = format!("format {FORMAT}\n{structs}{phases}{reasons}");

@@ -100,6 +100,7 @@ fn settings(
         gateway_ifindex: links.gateway.index,
         tunnel_ifindex: links.tunnel.as_ref().map_or(0, |link| link.index),
         tunnel_checksum: network.tunnel.is_some_and(|tunnel| tunnel.checksum).into(),
+        mtu: network.mtu.get(),
         gateway: gateways.map(|address| address.map(Into::into).unwrap_or_default()),
         transport: transports.map(|address| address.map(Into::into).unwrap_or_default()),
         ..*installed

@@ -19,7 +19,7 @@ use crate::{Error, Options};
 const FILTER_HANDLE: u32 = 1;
 const FILTER_PRIORITY: u32 = 1;
 
-const DROP_REASONS: [(types::drop_reason, DropReason); 12] = [
+const DROP_REASONS: [(types::drop_reason, DropReason); 13] = [
     (types::drop_reason::DROP_MALFORMED, DropReason::Malformed),
     (
         types::drop_reason::DROP_UNSUPPORTED,
@@ -49,6 +49,7 @@ const DROP_REASONS: [(types::drop_reason, DropReason); 12] = [
         types::drop_reason::DROP_ORPHAN_FRAGMENT,
         DropReason::OrphanFragment,
     ),
+    (types::drop_reason::DROP_TOO_BIG, DropReason::TooBig),
     (types::drop_reason::DROP_INTERNAL, DropReason::Internal),
 ];
 

@@ -37,16 +37,13 @@ fn without_a_tunnel_pod_cidrs_are_routed_to_their_nodes(cluster: &Cluster) -> Re
     Ok(())
 }
 
-/// Running Pods keep their MTU, so only new ones are promised that packets of full size pass.
-/// Returns a new Pod on the client's Node.
+/// Running Pods keep their MTU, and must learn the path's. Returns a new Pod on the client's Node.
 fn after_the_mtu_fell(cluster: &Cluster) -> Result<Stack> {
     let [here, there] = cluster.pods([PodSpec::new("new", HOME), PodSpec::new("new", AWAY)])?;
     eventually("the paths to work", || {
         paths::between(cluster, &here, &there)
     })?;
-    cluster
-        .client
-        .reaches_as(&Server::start(&cluster.far)?, &cluster.client)?;
+    paths::pod_network(cluster)?;
     Ok(here)
 }
 

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 
-use seine_model::DualStack;
+use seine_model::{DualStack, Update};
 
 use super::Backend;
 use super::bed::packet::{Packet, noise};
@@ -113,4 +113,28 @@ pub fn transfers_find_the_mtu_of_a_narrow_link_on_the_way(backend: Backend) {
         }
     }
     bed.assert_no_drops();
+}
+
+pub fn a_pod_that_started_before_the_mtu_fell_is_told_of_it(backend: Backend) {
+    let bed = Bed::new(backend);
+    let server_pod = bed.nodes[1].pod();
+    let clients = [(); 4].map(|()| bed.nodes[0].pod());
+    let mut network = bed.nodes[0].wanted().node.unwrap();
+    network.mtu = 1300.try_into().unwrap();
+    bed.nodes[0].apply([Update::Node(Box::new(network))]);
+
+    let mut clients = clients.iter();
+    for family in families() {
+        let server = server_pod.serve(family);
+        for (dialled, client) in bed.ways_to(server.address).into_iter().zip(&mut clients) {
+            client.connect(dialled, &server).transfer(1 << 20);
+            let told = ["InDestUnreachs", "Icmp6InPktTooBigs"].map(|name| client.statistic(name));
+            assert_ne!(told, [0, 0]);
+            server.echo(&client.udp(dialled), &noise(1400));
+        }
+    }
+    assert_eq!(
+        Vec::from_iter(bed.nodes[0].new_drops().into_keys()),
+        [DropReason::TooBig]
+    );
 }

@@ -117,6 +117,7 @@ behaviours! {
         each_end_gets_errors_in_the_terms_that_it_knows,
         an_error_about_no_connection_is_dropped,
         transfers_find_the_mtu_of_a_narrow_link_on_the_way,
+        a_pod_that_started_before_the_mtu_fell_is_told_of_it,
     }
     lifetimes {
         segments_outside_the_window_do_not_end_a_connection,
