@@ -34,5 +34,5 @@ pub use server::Server;
 pub use service::{Endpoint, PORT, Service};
 pub use setup::Setup;
 pub use stack::Stack;
-pub use traffic::without_loss;
+pub use traffic::{keeping_what_is_open, without_loss};
 pub use wait::{eventually, within};

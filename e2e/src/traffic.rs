@@ -14,6 +14,20 @@ const INTERVAL: Duration = Duration::from_millis(10);
 /// Runs `disturb` while each path keeps a connection open, a UDP flow going and new connections
 /// coming. Fails on a reset, a lost datagram, a SYN sent twice or a flow that changes server.
 pub fn without_loss<T>(cluster: &Cluster, disturb: impl FnOnce() -> Result<T>) -> Result<T> {
+    probed(cluster, &[use_what_is_open, open_another], disturb)
+}
+
+/// The same, with no new connections.
+pub fn keeping_what_is_open<T>(
+    cluster: &Cluster,
+    disturb: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    probed(cluster, &[use_what_is_open], disturb)
+}
+
+type Step = fn(&mut Probe<'_>) -> Result<()>;
+
+fn probed<T>(cluster: &Cluster, steps: &[Step], disturb: impl FnOnce() -> Result<T>) -> Result<T> {
     let Cluster {
         client,
         near,
@@ -51,7 +65,9 @@ pub fn without_loss<T>(cluster: &Cluster, disturb: impl FnOnce() -> Result<T>) -
             loop {
                 // One whole round comes after the end.
                 let last = stopped.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout);
-                probes.iter_mut().try_for_each(Probe::round)?;
+                for probe in &mut probes {
+                    steps.iter().try_for_each(|step| step(probe))?;
+                }
                 if last {
                     return anyhow::Ok(());
                 }
@@ -87,16 +103,17 @@ impl<'a> Probe<'a> {
             flow,
         })
     }
+}
 
-    fn round(&mut self) -> Result<()> {
-        self.connection.echo(1).context("the open connection")?;
-        // A reset, so that TIME_WAIT does not use up the ports.
-        self.from
-            .connect(self.to)
-            .context("a new connection")?
-            .abort()?;
-        let (old, new) = (&self.flow_server, self.flow.ask(TIMEOUT)?.server);
-        ensure!(*old == new, "UDP to {} moved from {old} to {new}", self.to);
-        Ok(())
-    }
+fn use_what_is_open(probe: &mut Probe<'_>) -> Result<()> {
+    probe.connection.echo(1).context("the open connection")?;
+    let (old, new) = (&probe.flow_server, probe.flow.ask(TIMEOUT)?.server);
+    ensure!(*old == new, "UDP to {} moved from {old} to {new}", probe.to);
+    Ok(())
+}
+
+fn open_another(probe: &mut Probe<'_>) -> Result<()> {
+    let connection = probe.from.connect(probe.to).context("a new connection")?;
+    // A reset, so that TIME_WAIT does not use up the ports.
+    Ok(connection.abort()?)
 }

@@ -162,20 +162,27 @@ fn aborted_connections_leave_the_table_and_a_stray_reset_removes_none(
 
 fn a_connection_idle_past_the_timeout_works_or_is_reset(cluster: &Cluster) -> Result<()> {
     let servers = Server::group([&cluster.near, &cluster.far, &cluster.outside])?;
-    let mut addresses = Vec::new();
+    let (mut direct, mut translated) = (Vec::new(), Vec::new());
     for server in &servers {
-        addresses.extend(&server.addresses);
-        addresses.extend(Service::of(cluster, &[server])?.addresses);
+        for &to in &server.addresses {
+            direct.push(cluster.client.connect(to)?);
+        }
+        let service = Service::of(cluster, &[server])?;
+        for &to in &service.addresses {
+            translated.push(cluster.client.connect(to)?);
+        }
     }
-    let connections = addresses.into_iter().map(|to| cluster.client.connect(to));
-    let connections = connections.collect::<Result<Vec<_>, _>>()?;
 
     // The silence is the test's input: more than twice the timeout.
     thread::sleep(Duration::from_secs(5));
-    for connection in connections {
-        if let Err(error) = connection.echo(1) {
-            assert_eq!(error.kind(), ErrorKind::ConnectionReset, "{error}");
-        }
+    direct
+        .iter()
+        .try_for_each(|connection| connection.echo(1))?;
+    for connection in translated {
+        assert_eq!(
+            connection.echo(1).map_err(|error| error.kind()),
+            Err(ErrorKind::ConnectionReset)
+        );
     }
     Ok(())
 }

@@ -1,12 +1,13 @@
 //! The network outlives the agent, and a new agent takes it over without a lost packet.
 
-use std::thread;
+use std::{fs, thread};
 
 use anyhow::{Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use seine_e2e::Setup::{Dual, Ipv6, Nftables, NoEncap};
 use seine_e2e::{
-    AWAY, Cluster, HOME, PodSpec, Server, Service, Suite, eventually, paths, without_loss,
+    AWAY, Cluster, HOME, PodSpec, Server, Service, Suite, eventually, keeping_what_is_open, paths,
+    without_loss,
 };
 use serde_json::json;
 
@@ -22,6 +23,10 @@ pub fn register(suite: &mut Suite) {
         a_new_agent_prunes_only_once_it_has_heard_from_the_api_server,
     );
     suite.alone(&[Ipv6], resizing_the_tables_keeps_the_connections);
+    suite.last(
+        &[Ipv6],
+        the_cni_config_is_installed_only_once_the_agent_can_serve,
+    );
 }
 
 fn kill_both(cluster: &Cluster) -> Result<()> {
@@ -123,13 +128,35 @@ fn a_new_agent_prunes_only_once_it_has_heard_from_the_api_server(cluster: &Clust
     })
 }
 
+fn the_cni_config_is_installed_only_once_the_agent_can_serve(cluster: &Cluster) -> Result<()> {
+    let (agent, api_server) = (cluster.agent(HOME), cluster.lab.api_server_pid()?);
+    let root = cluster.lab.node_root(HOME)?;
+    let (plugin, config) = (
+        root.join("opt/cni/bin/seine-cni"),
+        root.join("etc/cni/net.d/10-seine.conflist"),
+    );
+    kill(api_server, Signal::SIGSTOP)?;
+    fs::remove_file(&plugin)?;
+    fs::remove_file(&config)?;
+    agent.kill()?;
+    eventually("the agent to run", || agent.get("/livez"))?;
+    assert!(agent.get("/readyz").is_err());
+    assert!(plugin.exists() && !config.exists());
+
+    kill(api_server, Signal::SIGCONT)?;
+    agent.settle()?;
+    assert!(config.exists());
+    Ok(())
+}
+
 fn resizing_the_tables_keeps_the_connections(cluster: &Cluster) -> Result<()> {
     let sizes = [
         "ebpf.maxConnections=200000",
         "ebpf.maxServices=1000",
         "ebpf.maxEndpoints=5000",
     ];
-    without_loss(cluster, || {
+    // A new connection may have to send a packet again. The datapath's tests show that it survives.
+    keeping_what_is_open(cluster, || {
         cluster.configure(&sizes)?;
         for (table, size) in [
             ("connections", 200_000),

@@ -235,6 +235,23 @@ fn ports_match_by_name_and_protocol_and_endpoints_by_family() {
 }
 
 #[test]
+fn affinity_keeps_its_whole_range_and_has_kubernetes_default() {
+    for (timeout, seconds) in [
+        (json!(1), 1),
+        (json!(86_400), 86_400),
+        (json!(null), 10_800),
+    ] {
+        let mut spec = spec("10.96.0.1");
+        spec["sessionAffinity"] = json!("ClientIP");
+        spec["sessionAffinityConfig"] = json!({"clientIP": {"timeoutSeconds": timeout}});
+        let mut bed = Bed::new("");
+        bed.service("web", json!({}), Some(spec));
+        let row = bed.state.services.values().next().unwrap();
+        assert_eq!(row.affinity.unwrap().seconds(), seconds);
+    }
+}
+
+#[test]
 fn services_that_are_not_ours_get_no_row() {
     let mut bed = Bed::new("antreaProxy: {skipServices: [ns/skipped, 10.96.0.5]}");
     let other_proxy = json!({"service.kubernetes.io/service-proxy-name": "other"});
