@@ -20,8 +20,9 @@ use crate::{
     Error, IpFamily, KubeProxy, Lab, Namespace, Network, Options, Result, start, wait_for,
 };
 
-const ROUNDS: usize = 9;
-const SLICE: Duration = Duration::from_millis(300);
+/// Many short turns, because a machine's speed wanders from one second to the next.
+const ROUNDS: usize = 35;
+const SLICE: Duration = Duration::from_millis(100);
 /// Separate ports, so that one path's closed connections never stand in another's way.
 const POD_PORT: u16 = 5001;
 const SERVICE_PORT: u16 = 5002;
