@@ -6,6 +6,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use crate::plan::MAX_NODES;
+use crate::underlay::LARGEST_MTU;
 use crate::{Error, Result};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -95,8 +96,8 @@ impl Options {
             "Seine has no Open vSwitch datapath yet; use --datapath ebpf".into()
         } else if !(1..=MAX_NODES).contains(&nodes) {
             format!("--nodes must be from 1 to {MAX_NODES}, not {nodes}")
-        } else if !(least_mtu..=9216).contains(&mtu) {
-            format!("--mtu must be from {least_mtu} to 9216, not {mtu}")
+        } else if !(least_mtu..=LARGEST_MTU).contains(&mtu) {
+            format!("--mtu must be from {least_mtu} to {LARGEST_MTU}, not {mtu}")
         } else if !(17..=30).contains(&bits) {
             format!("--pod-cidr-bits must be from 17 to 30, not {bits}")
         } else if u32::from(nodes) > 1 << (bits - 16) {

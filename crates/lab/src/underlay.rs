@@ -11,6 +11,9 @@ use crate::{Host, IpFamily, Lab, Namespace, Node, Result, files};
 /// On the disk of a Node that has its spare addresses.
 const RENUMBERED: &str = "etc/renumbered";
 
+/// Of the switch's ports, so that changing the MTU of the hosts' `eth0` changes the underlay's.
+pub const LARGEST_MTU: u16 = 9216;
+
 fn switch(lab: &Lab) -> Machine {
     Machine::new(lab.site, "switch")
 }
@@ -37,7 +40,7 @@ pub fn plug(lab: &Lab, host: Host) -> Result<()> {
     let namespace = lab.machine(host).namespace()?;
     reset_inherited_sysctls(&namespace)?;
     switch(lab).namespace()?.ip(&format!(
-        "link add {host} mtu {mtu} master br0 up type veth peer name eth0 mtu {mtu} address {} netns {}",
+        "link add {host} mtu {LARGEST_MTU} master br0 up type veth peer name eth0 mtu {mtu} address {} netns {}",
         host.mac(),
         namespace.path(),
     ))?;
