@@ -4,7 +4,7 @@ use std::{fs, thread};
 
 use anyhow::{Result, ensure};
 use nix::sys::signal::{Signal, kill};
-use seine_e2e::Setup::{Dual, Ipv6, Nftables, NoEncap};
+use seine_e2e::Setup::{Dual, Ipv6, Mtu1400, Nftables, NoEncap};
 use seine_e2e::{
     AWAY, Cluster, HOME, PodSpec, Server, Service, Suite, eventually, keeping_what_is_open, paths,
     without_loss,
@@ -23,6 +23,10 @@ pub fn register(suite: &mut Suite) {
         a_new_agent_prunes_only_once_it_has_heard_from_the_api_server,
     );
     suite.alone(&[Ipv6], resizing_the_tables_keeps_the_connections);
+    suite.last(
+        &[Mtu1400],
+        a_node_without_a_bpf_file_system_gets_one_that_outlives_the_agent,
+    );
     suite.last(
         &[Ipv6],
         the_cni_config_is_installed_only_once_the_agent_can_serve,
@@ -126,6 +130,23 @@ fn a_new_agent_prunes_only_once_it_has_heard_from_the_api_server(cluster: &Clust
         edited.gives(client, &[&near])?;
         added.gives(client, &[&far])
     })
+}
+
+/// As on kind, whose Nodes mount none.
+fn a_node_without_a_bpf_file_system_gets_one_that_outlives_the_agent(
+    cluster: &Cluster,
+) -> Result<()> {
+    let lab = &cluster.lab;
+    let pins = lab.node_root(HOME)?.join("sys/fs/bpf/seine");
+    let mut unmount = lab.node_command(HOME, "busybox")?;
+    assert!(unmount.args(["umount", "/sys/fs/bpf"]).status()?.success());
+    assert!(!pins.exists());
+
+    cluster.kubectl("rollout restart --namespace=kube-system daemonset/seine-agent")?;
+    lab.wait_ready()?;
+    settle_both(cluster)?;
+    assert!(pins.exists());
+    rolling_the_agents_loses_nothing(cluster)
 }
 
 fn the_cni_config_is_installed_only_once_the_agent_can_serve(cluster: &Cluster) -> Result<()> {
