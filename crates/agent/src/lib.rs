@@ -5,7 +5,6 @@ mod cni;
 mod error;
 mod file;
 mod http;
-mod kubernetes;
 mod metrics;
 mod peers;
 mod proxy;
@@ -61,7 +60,10 @@ pub fn run(options: &Options) -> Result<(), Error> {
 
 async fn serve(options: &Options) -> Result<Infallible, Error> {
     let config = &options.config;
-    let client = kubernetes::connect(config).await?;
+    let client =
+        seine_kubernetes::connect(config.kubeconfig.as_deref(), config.api_server.as_deref())
+            .await
+            .map_err(Error::Client)?;
     let observer = Observer::open()?;
     let (rows, inbox) = reconcile::channel();
 
@@ -103,6 +105,7 @@ async fn serve(options: &Options) -> Result<Infallible, Error> {
         }
     };
 
+    rows.in_sync(Kind::Policy);
     let readiness = Readiness::new(rows.progress());
     let install = async {
         readiness.caught_up().await;

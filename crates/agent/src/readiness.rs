@@ -61,6 +61,7 @@ fn source(kind: Kind) -> &'static str {
     match kind {
         Kind::Node => "this Node's Pod CIDR and address, from the API server",
         Kind::Peer => "the other Nodes, from the API server",
+        Kind::Policy => "this Node's policies, from the controller",
         Kind::Pod => "the record of this Node's Pods",
         Kind::Service => "Services and EndpointSlices, from the API server",
     }

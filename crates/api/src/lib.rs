@@ -1,4 +1,5 @@
-//! What users and peers see: config files and the CNI protocol.
+//! What users and peers see: CRDs, config files, and the CNI and gRPC protocols.
 
 pub mod cni;
 pub mod config;
+pub mod protocol;

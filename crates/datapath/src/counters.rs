@@ -1,12 +1,28 @@
-//! What a datapath counts: dropped packets by reason, and how full its tables are.
+//! What a datapath counts: dropped packets by reason, traffic by rule, and how full its tables are.
 
 use std::collections::BTreeMap;
+
+use seine_model::policy::RuleId;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
     /// Totals, which carry on over a restart of the agent.
     pub drops: BTreeMap<DropReason, u64>,
     pub tables: BTreeMap<Table, TableUse>,
+    /// Totals too, for as long as the rule is installed.
+    pub rules: BTreeMap<RuleId, RuleCounts>,
+    /// Events that were over the rate limit, or that found the reader's buffer full.
+    pub events_lost: u64,
+}
+
+/// An Allow or a Pass counts both ways of its connections. A Drop or a Reject counts each packet
+/// that it stops, as a connection too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RuleCounts {
+    pub connections: u64,
+    pub packets: u64,
+    /// Of IP packets.
+    pub bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,6 +53,12 @@ pub enum DropReason {
     TooBig,
     /// The kernel refused to change or send the packet, usually for lack of memory.
     Internal,
+    /// A rule dropped or rejected it on its way out of a Pod.
+    EgressPolicy,
+    /// The same, on its way into a Pod.
+    IngressPolicy,
+    /// The Pod is isolated, because its policies are unknown or do not fit.
+    PolicyMissing,
 }
 
 impl DropReason {
@@ -56,6 +78,9 @@ impl DropReason {
             Self::OrphanFragment => "orphan_fragment",
             Self::TooBig => "too_big",
             Self::Internal => "internal",
+            Self::EgressPolicy => "egress_policy",
+            Self::IngressPolicy => "ingress_policy",
+            Self::PolicyMissing => "policy_missing",
         }
     }
 }
@@ -67,6 +92,8 @@ pub enum Table {
     Services,
     /// One entry for each endpoint of each of those.
     Endpoints,
+    /// Peers' addresses, and what rules were compiled to.
+    Policy,
 }
 
 impl Table {
@@ -76,6 +103,7 @@ impl Table {
             Self::Connections => "connections",
             Self::Services => "services",
             Self::Endpoints => "endpoints",
+            Self::Policy => "policy",
         }
     }
 }

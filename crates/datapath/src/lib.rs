@@ -2,11 +2,13 @@
 //!
 //! A datapath is the switch between a Node's Pods, its gateway and its tunnel, whose links the host
 //! makes (see [`seine_model::wiring`]). It is given state, never commands. For each packet it does,
-//! in this order: source check, connection lookup, Service translation, forwarding.
+//! in this order: source check, connection lookup, Service translation, egress policy, forwarding,
+//! ingress policy.
 //!
 //! What it installs outlives the process, and the next one adopts it without losing a packet.
 
 mod counters;
+mod events;
 #[cfg(feature = "suite")]
 pub mod suite;
 
@@ -15,7 +17,8 @@ use std::time::Duration;
 
 use seine_model::{WriteError, Writer};
 
-pub use counters::{Counters, DropReason, Table, TableUse};
+pub use counters::{Counters, DropReason, RuleCounts, Table, TableUse};
+pub use events::{Event, Events, Judged};
 
 pub trait Datapath: Writer + Send {
     /// Frees the connections that have ended or timed out. Called every few seconds.
@@ -23,10 +26,14 @@ pub trait Datapath: Writer + Send {
     /// Forwarding never depends on this: a datapath keeps working while no agent runs.
     fn expire(&mut self) -> Result<(), WriteError>;
 
-    /// The use of the connection table is as of the last [`Self::expire`].
+    /// The use of the connection table, and the packets and bytes of connections that are still in
+    /// it, are as of the last [`Self::expire`].
     fn counters(&self) -> Result<Counters, WriteError>;
 
     fn connections(&self) -> Result<Vec<Connection>, WriteError>;
+
+    /// For one reader, on a thread of its own.
+    fn events(&mut self) -> Result<Box<dyn Events>, WriteError>;
 }
 
 /// What an operator may set on any datapath's connection table.

@@ -8,6 +8,7 @@
 #include <bpf/bpf_endian.h>
 #include <bpf/bpf_helpers.h>
 
+#include "policy_types.h"
 #include "types.h"
 
 /* A global function is verified once and alone, which keeps loops around it cheap to verify. In
@@ -46,8 +47,16 @@ MAP(peers, LPM_TRIE, struct prefix, struct addr, 65536, BPF_F_NO_PREALLOC);
 MAP(peer_nodes, HASH, struct addr, __u8, 32768, BPF_F_NO_PREALLOC);
 MAP(services, HASH, struct frontend, struct service, SET_BY_AGENT, BPF_F_NO_PREALLOC);
 MAP(endpoints, HASH, struct endpoint_key, struct endpoint, SET_BY_AGENT, BPF_F_NO_PREALLOC);
+/* The agent holds these to `ebpf.maxPolicyEntries`, and an entry costs nothing until it is made.
+ * They are tries because a program can miss a hash map's entry while it is being replaced.
+ */
+#define POLICY_ROOM (1 << 26)
+MAP(policy_index, LPM_TRIE, struct policy_key, struct policy_entry, POLICY_ROOM, BPF_F_NO_PREALLOC);
+MAP(policy_ports, LPM_TRIE, struct port_key, struct port_entry, POLICY_ROOM, BPF_F_NO_PREALLOC);
+MAP(policy_state, ARRAY, __u32, struct policy_state, 1, 0);
 
 /* Written by the programs. */
+MAP(rule_counts, HASH, __u64, struct rule_counts, 131072, BPF_F_NO_PREALLOC);
 MAP(connections, ARRAY, __u32, struct connection, SET_BY_AGENT, 0);
 MAP(flows, HASH, struct flow, __u32, SET_BY_AGENT, BPF_F_NO_PREALLOC);
 MAP(affinities, LRU_HASH, struct affinity_key, struct affinity, 65536, 0);
@@ -59,6 +68,10 @@ MAP(drops, PERCPU_ARRAY, __u32, __u64, DROP_REASON_ROOM, 0);
 /* No map has these types, so nothing else puts them into the object for the agent. */
 const enum drop_reason *const shared_drop_reason;
 const enum slot_phase *const shared_slot_phase;
+const enum policy_direction *const shared_policy_direction;
+const enum policy_space *const shared_policy_space;
+const enum policy_constant *const shared_policy_constant;
+const enum rule_action *const shared_rule_action;
 
 static __always_inline void *array_at(void *map, __u32 index)
 {

@@ -112,6 +112,7 @@ impl Ebpf {
                 .as_ref()
                 .map_or(Ok(()), |network| self.write_node(network)),
             RowKey::Peer(cidr) => self.peers.write(*cidr, state),
+            RowKey::Member(_) | RowKey::Policy(_) | RowKey::Subject(_) => Ok(()),
             RowKey::Pod(link) => self.pods.write(*link, state.pods.get(link), &self.programs),
             RowKey::Service(frontend) => {
                 self.services.write(*frontend, state.services.get(frontend))
@@ -138,6 +139,7 @@ impl Writer for Ebpf {
         let rows = match kind {
             Kind::Node => self.node.resync(state, &self.programs),
             Kind::Peer => self.peers.resync(state),
+            Kind::Policy => Ok(Vec::new()),
             Kind::Pod => self.pods.resync(state, &self.programs),
             Kind::Service => self.services.resync(state),
         }?;
@@ -160,7 +162,12 @@ impl Datapath for Ebpf {
                 (Table::Services, self.services.frontend_use()),
                 (Table::Endpoints, self.services.endpoint_use()),
             ]),
+            ..Counters::default()
         })
+    }
+
+    fn events(&mut self) -> Result<Box<dyn seine_datapath::Events>, WriteError> {
+        Err(std::io::Error::from(std::io::ErrorKind::Unsupported).into())
     }
 
     fn connections(&self) -> Result<Vec<Connection>, WriteError> {

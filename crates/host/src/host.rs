@@ -71,7 +71,9 @@ impl Host {
                     cidrs.push(cidr);
                     continue;
                 }
-                RowKey::Service(_) => continue,
+                RowKey::Member(_) | RowKey::Policy(_) | RowKey::Subject(_) | RowKey::Service(_) => {
+                    continue;
+                }
             };
             failures.extend(written.err().map(|error| failure(row, &error)));
         }
@@ -104,7 +106,7 @@ impl Host {
                 let rows = links.map(RowKey::Pod);
                 rows.filter(|row| !state.contains(row)).collect()
             }
-            Kind::Service => Vec::new(),
+            Kind::Policy | Kind::Service => Vec::new(),
         })
     }
 }

@@ -10,6 +10,7 @@ mod reconciler;
 mod service;
 mod state;
 
+pub mod policy;
 pub mod wiring;
 
 pub use address::{DualStack, Family, InvalidPodCidr, PodCidr};

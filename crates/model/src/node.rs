@@ -23,6 +23,8 @@ pub struct NodeNetwork {
     pub masquerade: Option<Masquerade>,
     /// Of the gateway and new Pods.
     pub tx_checksum_offload: bool,
+    /// Where the ClusterIPs are, if they are left to kube-proxy. See [`crate::wiring::UNJUDGED_MARK`].
+    pub kube_proxy_cidrs: Vec<IpNet>,
 }
 
 /// The link and addresses that carry traffic between Nodes.

@@ -4,6 +4,7 @@
 //! which asks the writers what differs and marks that.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 use std::time::{Duration, Instant};
 
 use crate::{DesiredState, Failure, Kind, RowKey, Update, WriteError, Writer};
@@ -90,19 +91,34 @@ struct Backlog {
 }
 
 impl Backlog {
-    fn next_batch(&mut self) -> BTreeSet<RowKey> {
+    fn next_batch(&mut self, now: Instant) -> BTreeSet<RowKey> {
         let from = self.resume.unwrap_or(RowKey::Node);
         let mut in_turn = self
             .queued
             .range(from..)
             .chain(self.queued.range(..from))
             .copied();
-        let batch: BTreeSet<_> = in_turn.by_ref().take(BATCH).collect();
+        let mut batch: BTreeSet<_> = in_turn.by_ref().take(BATCH).collect();
         self.resume = in_turn.next();
         for row in &batch {
             self.queued.remove(row);
         }
+        batch.extend(self.retries(now).take(BATCH));
         batch
+    }
+
+    /// Every dirty row, if any is due.
+    fn transaction(&mut self, now: Instant) -> BTreeSet<RowKey> {
+        let mut batch = mem::take(&mut self.queued);
+        if !batch.is_empty() || self.retries(now).next().is_some() {
+            batch.extend(self.failed.keys());
+        }
+        batch
+    }
+
+    fn retries(&self, now: Instant) -> impl Iterator<Item = RowKey> {
+        let due = move |(row, retry): (&RowKey, &Retry)| (retry.due <= now).then_some(*row);
+        self.failed.iter().filter_map(due)
     }
 }
 
@@ -244,16 +260,20 @@ impl Reconciler {
         now: Instant,
         outcomes: &mut Vec<Outcome>,
     ) {
-        let backlog = self.backlog_mut(kind);
-        let mut batch = backlog.next_batch();
-        let due = backlog.failed.iter().filter(|(_, retry)| retry.due <= now);
-        batch.extend(due.map(|(row, _)| *row).take(BATCH));
-
-        // Removals go first: they free the addresses and the room that the other rows may need.
-        let (kept, removed) = batch.iter().partition(|row| self.state.contains(row));
         let mut errors = BTreeMap::new();
-        self.apply([writers.datapath, writers.host], removed, &mut errors);
-        self.apply([writers.host, writers.datapath], kept, &mut errors);
+        let mut batch;
+        if kind == Kind::Policy {
+            batch = self.backlog_mut(kind).transaction(now);
+            let rows = batch.iter().copied().collect();
+            self.apply([writers.host, writers.datapath], rows, &mut errors);
+            batch.extend(errors.keys());
+        } else {
+            batch = self.backlog_mut(kind).next_batch(now);
+            // Removals go first: they free the addresses and the room that the others may need.
+            let (kept, removed) = batch.iter().partition(|row| self.state.contains(row));
+            self.apply([writers.datapath, writers.host], removed, &mut errors);
+            self.apply([writers.host, writers.datapath], kept, &mut errors);
+        }
 
         for row in batch {
             let failed = &mut self.backlog_mut(kind).failed;

@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::fmt;
+use std::sync::Arc;
 
+use crate::policy::{Groups, Member, Policy, PolicyId, PolicyRows, Subject};
 use crate::{Frontend, NodeNetwork, Peer, Pod, PodCidr, PodLink, Service};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DesiredState {
     pub node: Option<NodeNetwork>,
     pub peers: BTreeMap<PodCidr, Peer>,
+    pub policy: PolicyRows,
     pub pods: BTreeMap<PodLink, Pod>,
     pub services: BTreeMap<Frontend, Service>,
 }
@@ -19,17 +22,26 @@ pub struct DesiredState {
 pub enum Kind {
     Node,
     Peer,
+    /// Members, policies and subjects. All that are dirty are written as one transaction.
+    Policy,
     Pod,
     Service,
 }
 
 impl Kind {
-    pub const ALL: [Self; 4] = [Self::Node, Self::Peer, Self::Pod, Self::Service];
+    pub const ALL: [Self; 5] = [
+        Self::Node,
+        Self::Peer,
+        Self::Policy,
+        Self::Pod,
+        Self::Service,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Node => "node",
             Self::Peer => "peer",
+            Self::Policy => "policy",
             Self::Pod => "pod",
             Self::Service => "service",
         }
@@ -40,6 +52,9 @@ impl Kind {
 pub enum RowKey {
     Node,
     Peer(PodCidr),
+    Member(Member),
+    Policy(PolicyId),
+    Subject(PodLink),
     Pod(PodLink),
     Service(Frontend),
 }
@@ -49,6 +64,7 @@ impl RowKey {
         match self {
             Self::Node => Kind::Node,
             Self::Peer(_) => Kind::Peer,
+            Self::Member(_) | Self::Policy(_) | Self::Subject(_) => Kind::Policy,
             Self::Pod(_) => Kind::Pod,
             Self::Service(_) => Kind::Service,
         }
@@ -61,6 +77,9 @@ impl fmt::Display for RowKey {
         match self {
             Self::Node => Ok(()),
             Self::Peer(cidr) => write!(f, " {cidr}"),
+            Self::Member(member) => write!(f, " peer {member}"),
+            Self::Policy(id) => write!(f, " {id}"),
+            Self::Subject(link) => write!(f, " of {link}"),
             Self::Pod(link) => write!(f, " {link}"),
             Self::Service(frontend) => write!(f, " {frontend}"),
         }
@@ -72,6 +91,9 @@ impl fmt::Display for RowKey {
 pub enum Update {
     Node(Box<NodeNetwork>),
     Peer(PodCidr, Option<Peer>),
+    Member(Member, Option<Groups>),
+    Policy(PolicyId, Option<Arc<Policy>>),
+    Subject(PodLink, Option<Subject>),
     Pod(PodLink, Option<Pod>),
     Service(Frontend, Option<Service>),
 }
@@ -81,6 +103,9 @@ impl Update {
         match self {
             Self::Node(_) => RowKey::Node,
             Self::Peer(cidr, _) => RowKey::Peer(*cidr),
+            Self::Member(member, _) => RowKey::Member(*member),
+            Self::Policy(id, _) => RowKey::Policy(*id),
+            Self::Subject(link, _) => RowKey::Subject(*link),
             Self::Pod(link, _) => RowKey::Pod(*link),
             Self::Service(frontend, _) => RowKey::Service(*frontend),
         }
@@ -93,6 +118,9 @@ impl DesiredState {
         match update {
             Update::Node(node) => self.node.replace((*node).clone()).as_ref() != Some(&*node),
             Update::Peer(cidr, peer) => set(&mut self.peers, cidr, peer),
+            Update::Member(member, groups) => set(&mut self.policy.members, member, groups),
+            Update::Policy(id, policy) => set(&mut self.policy.policies, id, policy),
+            Update::Subject(link, subject) => set(&mut self.policy.subjects, link, subject),
             Update::Pod(link, pod) => set(&mut self.pods, link, pod),
             Update::Service(frontend, service) => set(&mut self.services, frontend, service),
         }
@@ -102,6 +130,9 @@ impl DesiredState {
         match key {
             RowKey::Node => self.node.is_some(),
             RowKey::Peer(cidr) => self.peers.contains_key(cidr),
+            RowKey::Member(member) => self.policy.members.contains_key(member),
+            RowKey::Policy(id) => self.policy.policies.contains_key(id),
+            RowKey::Subject(link) => self.policy.subjects.contains_key(link),
             RowKey::Pod(link) => self.pods.contains_key(link),
             RowKey::Service(frontend) => self.services.contains_key(frontend),
         }
@@ -111,13 +142,21 @@ impl DesiredState {
         match kind {
             Kind::Node => self.node.iter().len(),
             Kind::Peer => self.peers.len(),
+            Kind::Policy => {
+                let rows = &self.policy;
+                rows.members.len() + rows.policies.len() + rows.subjects.len()
+            }
             Kind::Pod => self.pods.len(),
             Kind::Service => self.services.len(),
         }
     }
 }
 
-fn set<K: Ord, V: PartialEq>(rows: &mut BTreeMap<K, V>, key: K, value: Option<V>) -> bool {
+pub(crate) fn set<K: Ord, V: PartialEq>(
+    rows: &mut BTreeMap<K, V>,
+    key: K,
+    value: Option<V>,
+) -> bool {
     if rows.get(&key) == value.as_ref() {
         return false;
     }
@@ -137,10 +176,15 @@ pub trait Writer {
     ///
     /// The rows are of one kind. Writing a row that is already right disturbs no packet. One row's
     /// failure does not stop the others.
+    ///
+    /// Policy rows take effect together: a connection is judged by the old rows or by the new. If
+    /// the kernel refuses that, all of `rows` fail. A subject whose rules do not fit is isolated
+    /// instead, and is returned as failed from every call, named in `rows` or not, until they do.
     fn apply(&mut self, state: &DesiredState, rows: &[RowKey]) -> Vec<Failure>;
 
     /// Reads the kernel afresh, and returns the rows of `kind` that need [`Self::apply`]: those that
     /// are missing, different or no longer wanted. Leftovers that no key names are removed here.
+    /// Policy may be written here whole, since its leftovers cannot go apart from the rest.
     fn resync(&mut self, state: &DesiredState, kind: Kind) -> Result<Vec<RowKey>, WriteError>;
 }
 

@@ -26,3 +26,11 @@ pub const GATEWAY_MAC: MacAddr = MacAddr([0x02, 0x5e, 0x10, 0xe0, 0x00, 0x01]);
 ///
 /// No frame is addressed to it, so the Node's stack ignores a link that has no program yet.
 pub const PORT_MAC: MacAddr = MacAddr([0x02, 0x5e, 0x10, 0xe0, 0x00, 0x02]);
+
+/// The bit of a packet's mark that says that the Node itself sent it into the gateway. Such a
+/// connection to one of the Node's Pods skips ingress policy, as the kubelet's probes must.
+pub const FROM_NODE_MARK: u32 = 1 << 31;
+/// The bit for a Pod's packet to a ClusterIP that is left to kube-proxy, where egress policy denies
+/// that address but may allow the endpoint. The host lets such a packet go nowhere but back into
+/// the gateway, where it is judged by its real destination.
+pub const UNJUDGED_MARK: u32 = 1 << 30;

@@ -24,6 +24,15 @@ fn row_of(state: &DesiredState, key: RowKey) -> Option<Update> {
     match key {
         RowKey::Node => state.node.clone().map(|node| Update::Node(Box::new(node))),
         RowKey::Peer(cidr) => Some(Update::Peer(cidr, state.peers.get(&cidr).copied())),
+        RowKey::Member(member) => Some(Update::Member(
+            member,
+            state.policy.members.get(&member).cloned(),
+        )),
+        RowKey::Policy(id) => Some(Update::Policy(id, state.policy.policies.get(&id).cloned())),
+        RowKey::Subject(link) => Some(Update::Subject(
+            link,
+            state.policy.subjects.get(&link).cloned(),
+        )),
         RowKey::Pod(link) => Some(Update::Pod(link, state.pods.get(&link).cloned())),
         RowKey::Service(frontend) => Some(Update::Service(
             frontend,
@@ -35,6 +44,9 @@ fn row_of(state: &DesiredState, key: RowKey) -> Option<Update> {
 fn keys(state: &DesiredState) -> impl Iterator<Item = RowKey> {
     (state.node.iter().map(|_| RowKey::Node))
         .chain(state.peers.keys().copied().map(RowKey::Peer))
+        .chain(state.policy.members.keys().copied().map(RowKey::Member))
+        .chain(state.policy.policies.keys().copied().map(RowKey::Policy))
+        .chain(state.policy.subjects.keys().copied().map(RowKey::Subject))
         .chain(state.pods.keys().copied().map(RowKey::Pod))
         .chain(state.services.keys().copied().map(RowKey::Service))
 }
@@ -142,6 +154,7 @@ fn node() -> Update {
         tunnel: None,
         masquerade: None,
         tx_checksum_offload: true,
+        kube_proxy_cidrs: Vec::new(),
     }))
 }
 
@@ -177,6 +190,26 @@ fn a_row_goes_to_the_host_first_and_leaves_it_last() {
     assert_eq!(bed.pass(), [("host", row), ("datapath", row)]);
     bed.reconciler.update(pod(1, None));
     assert_eq!(bed.pass(), [("datapath", row), ("host", row)]);
+}
+
+#[test]
+fn policy_rows_are_written_together_with_those_that_failed_before() {
+    let member = |number: u32| {
+        let address = std::net::IpAddr::from(Ipv4Addr::from_bits(number));
+        let groups = [policy::GroupId(1)].into_iter().collect();
+        Update::Member(policy::Member::Addresses(address.into()), Some(groups))
+    };
+    let mut bed = Bed::running();
+    bed.datapath.refusing.insert(member(0).key());
+    bed.reconciler.update(member(0));
+    bed.pass();
+    assert_eq!(bed.reconciler.progress(Kind::Policy).failed, 1);
+
+    bed.datapath.refusing.clear();
+    (1..1000).for_each(|number| bed.reconciler.update(member(number)));
+    bed.pass();
+    assert_eq!(bed.datapath.rows.policy.members.len(), 1000);
+    assert_eq!(bed.reconciler.progress(Kind::Policy).dirty, 0);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::mem;
 use seine_model::{NodeNetwork, Peer, PodCidr, Update};
 
 use super::node::NodeInfo;
-use crate::kubernetes::{Change, ObjectName};
+use seine_kubernetes::{Change, ObjectName};
 
 pub struct Index {
     local_name: ObjectName,

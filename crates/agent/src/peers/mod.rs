@@ -18,12 +18,12 @@ use seine_host::Observer;
 use seine_model::{DualStack, Kind, NodeNetwork, TransportSelector, Update, WriteError};
 use tokio::sync::watch;
 
-use crate::kubernetes::{self, ObjectName};
 use crate::proxy::Location;
 use crate::reconcile::Rows;
 use index::Index;
 use network::Unusable;
 use node::{NodeInfo, TRANSPORT_ANNOTATION};
+use seine_kubernetes::ObjectName;
 
 const PUBLISH_RETRY: Duration = Duration::from_secs(5);
 
@@ -51,7 +51,7 @@ impl Feature<'_> {
         mut link_changes: watch::Receiver<()>,
         unpublished: &watch::Sender<Option<DualStack<IpAddr>>>,
     ) -> Infallible {
-        let mut nodes = pin!(kubernetes::watch(
+        let mut nodes = pin!(seine_kubernetes::watch(
             client,
             Default::default(),
             |node: Node| Some(node.into())

@@ -64,6 +64,7 @@ pub fn network(
         tunnel: config.tunnel,
         masquerade: config.masquerade,
         tx_checksum_offload: config.tx_checksum_offload,
+        kube_proxy_cidrs: Vec::new(),
     })
 }
 

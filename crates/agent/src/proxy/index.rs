@@ -9,7 +9,7 @@ use super::Location;
 use super::choice::{Candidate, choose};
 use super::service::ServiceInfo;
 use super::slice::Slice;
-use crate::kubernetes::{Change, ObjectName};
+use seine_kubernetes::{Change, ObjectName};
 
 #[derive(Default)]
 pub struct Index {

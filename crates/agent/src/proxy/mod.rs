@@ -16,7 +16,6 @@ use seine_api::config::ProxyConfig;
 use seine_model::Kind;
 use tokio::sync::watch;
 
-use crate::kubernetes;
 use crate::reconcile::Rows;
 use index::Index;
 
@@ -36,12 +35,12 @@ pub async fn run(
     mut location: watch::Receiver<Option<Location>>,
     rows: &Rows,
 ) -> Infallible {
-    let mut services = pin!(kubernetes::watch(
+    let mut services = pin!(seine_kubernetes::watch(
         client.clone(),
         watcher::Config::default(),
         |object| service::project(object, config)
     ));
-    let mut slices = pin!(kubernetes::watch(
+    let mut slices = pin!(seine_kubernetes::watch(
         client,
         watcher::Config::default().labels(NOT_HEADLESS),
         |object| { slice::project(object, node_name, config.prefer_same_node) }

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1 as core;
 use seine_api::config::{ProxyConfig, SkipService};
 use seine_model::{Affinity, DualStack, Frontend, Protocol};
 
-use crate::kubernetes::ObjectName;
+use seine_kubernetes::ObjectName;
 
 const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
 

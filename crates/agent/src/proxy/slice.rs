@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use k8s_openapi::api::discovery::v1 as discovery;
 
 use super::service::Port;
-use crate::kubernetes::ObjectName;
+use seine_kubernetes::ObjectName;
 
 const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 

@@ -9,7 +9,7 @@ use seine_model::{DesiredState, Update, WhenEmpty};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::kubernetes::{Change, ObjectName};
+use seine_kubernetes::{Change, ObjectName};
 
 struct Bed {
     config: ProxyConfig,

@@ -242,6 +242,7 @@ mod tests {
             }),
             masquerade,
             tx_checksum_offload: true,
+            kube_proxy_cidrs: Vec::new(),
         }
     }
 

@@ -178,6 +178,7 @@ impl Node {
             }),
             masquerade: Some(Masquerade::default()),
             tx_checksum_offload: true,
+            kube_proxy_cidrs: Vec::new(),
         };
         Self {
             host: netns.run(Host::open).unwrap(),

@@ -291,5 +291,6 @@ fn network(number: u8, addresses: DualStack<IpAddr>, plan: Plan) -> NodeNetwork 
         }),
         masquerade: plan.masquerade.then(Masquerade::default),
         tx_checksum_offload: plan.tx_checksum_offload,
+        kube_proxy_cidrs: Vec::new(),
     }
 }

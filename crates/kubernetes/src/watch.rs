@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 
 use super::ObjectName;
 
-/// Whole objects exist a page at a time, so this bounds the agent's peak memory.
+/// Whole objects exist a page at a time, so this bounds the process's peak memory.
 const PAGE_SIZE: u32 = 250;
 
 /// An object's new projection. `None` if it is deleted, or of no interest.

@@ -1,4 +1,4 @@
-//! The agent's way to the API server: a client, and watches that yield compact projections.
+//! The way to the API server: a client, and watches that yield compact projections.
 
 mod client;
 mod name;

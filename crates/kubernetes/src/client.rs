@@ -1,5 +1,6 @@
 //! Builds the client for the API server.
 
+use std::path::Path;
 use std::time::Duration;
 
 use hyper_util::client::legacy::{self, connect::HttpConnector};
@@ -7,10 +8,7 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::ConfigExt;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
-use seine_api::config::AgentConfig;
 use tower::{BoxError, ServiceBuilder};
-
-use crate::Error;
 
 /// A watch is silent when nothing changes, and also when the server is gone or this Node has lost
 /// the address that it dialled from. Keepalives tell these apart within about 15 seconds.
@@ -19,13 +17,13 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
 const KEEPALIVE_PROBES: u32 = 3;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Sends nothing: the agent starts whether or not the API server is there.
-pub async fn connect(agent: &AgentConfig) -> Result<Client, Error> {
-    build(agent).await.map_err(Error::Client)
-}
-
-async fn build(agent: &AgentConfig) -> Result<Client, BoxError> {
-    let mut config = match &agent.kubeconfig {
+/// Sends nothing: a process starts whether or not the API server is there. Without a `kubeconfig`
+/// it uses the Pod's ServiceAccount. `api_server` overrides the URL of either.
+pub async fn connect(
+    kubeconfig: Option<&Path>,
+    api_server: Option<&str>,
+) -> Result<Client, BoxError> {
+    let mut config = match kubeconfig {
         Some(path) => {
             Config::from_custom_kubeconfig(
                 Kubeconfig::read_from(path)?,
@@ -35,7 +33,7 @@ async fn build(agent: &AgentConfig) -> Result<Client, BoxError> {
         }
         None => Config::incluster()?,
     };
-    if let Some(url) = &agent.api_server {
+    if let Some(url) = api_server {
         config.cluster_url = url.parse()?;
     }
     tracing::info!(url = %config.cluster_url, "using the API server");

@@ -1,0 +1,33 @@
+//! What a datapath tells of single packets. No packet waits for the reader, or is lost for lack of one.
+
+use std::time::{Duration, SystemTime};
+
+use seine_model::policy::RuleId;
+use seine_model::{PodLink, WriteError};
+
+use crate::Ends;
+
+pub trait Events: Send {
+    /// Returns what has happened, waiting up to `patience` if nothing has.
+    fn receive(&mut self, patience: Duration) -> Result<Vec<Event>, WriteError>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    Logged(Judged),
+}
+
+/// A packet that opened a connection, or tried to, and met a rule that has logging on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Judged {
+    pub at: SystemTime,
+    pub rule: RuleId,
+    /// The Pod that the rule is applied to.
+    pub subject: PodLink,
+    /// The number in the IP header. Ports are zero for a protocol that has none.
+    pub protocol: u8,
+    /// The destination is the one after Service translation.
+    pub ends: Ends,
+    /// Of the IP packet.
+    pub length: u32,
+}

@@ -1,0 +1,12 @@
+//! Labels and selectors in, each Node's rules out. No I/O.
+
+mod input;
+mod selector;
+mod spec;
+
+pub use input::{Input, Name, Namespace, NamespacedName, Node, Pod, Service};
+pub use selector::{Labels, Operator, Requirement, Selector, Values};
+pub use spec::{
+    AppliedTo, Block, DEFAULT_TIERS, Defect, GroupName, GroupSpec, Namespaces, Peer, Placement,
+    PodSelector, PolicySpec, RuleSpec, TIER_APPLICATION, TIER_BASELINE, TrafficSpec,
+};
