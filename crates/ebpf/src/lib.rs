@@ -47,6 +47,9 @@ pub struct Options {
     pub connections: ConnectionLimits,
     pub max_services: u32,
     pub max_endpoints: u32,
+    pub max_policy_entries: u32,
+    /// Events a second, with a burst of twice as many.
+    pub log_rate: u32,
 }
 
 pub struct Ebpf {

@@ -26,6 +26,8 @@ const fn sized<const SERVICES: u32, const ENDPOINTS: u32>() -> Backend {
                 connections,
                 max_services: SERVICES,
                 max_endpoints: ENDPOINTS,
+                max_policy_entries: 524_288,
+                log_rate: 5000,
             })?))
         },
     }
