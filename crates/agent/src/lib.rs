@@ -34,7 +34,13 @@ const MONITOR_RETRY: Duration = Duration::from_secs(2);
 pub struct Options {
     pub config: AgentConfig,
     pub node_name: String,
+    /// The one that Seine is installed in.
+    pub namespace: String,
+    /// A ServiceAccount token for [`seine_api::protocol::TOKEN_AUDIENCE`], which the kubelet renews.
+    pub token_file: PathBuf,
     pub state_dir: PathBuf,
+    /// The policy log is `networkpolicy/np.log` in it.
+    pub log_dir: PathBuf,
     pub cni_bin_dir: PathBuf,
     pub cni_conf_dir: PathBuf,
 }
