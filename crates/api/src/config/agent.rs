@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use ipnet::IpNet;
 use seine_model::{InterfaceName, Masquerade, Mtu, TransportSelector, Tunnel};
 
 use super::draft::Draft;
@@ -31,6 +32,9 @@ pub struct AgentConfig {
     pub metrics: bool,
     /// `None` where Services are left to kube-proxy.
     pub proxy: Option<ProxyConfig>,
+    pub policy: PolicyConfig,
+    /// `serviceCIDR` and `serviceCIDRv6`: at most one of each IP family.
+    pub service_cidrs: Vec<IpNet>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,6 +47,7 @@ pub struct EbpfConfig {
     pub max_connections: u32,
     pub max_services: u32,
     pub max_endpoints: u32,
+    pub max_policy_entries: u32,
     pub tcp_idle_timeout: Duration,
     pub udp_idle_timeout: Duration,
 }
@@ -54,6 +59,26 @@ pub struct ProxyConfig {
     pub service_proxy_name: Option<String>,
     /// The `PreferSameTrafficDistribution` gate.
     pub prefer_same_node: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PolicyConfig {
+    /// Whether a new Pod gets its network while no controller says what its policies are.
+    pub fail_open: bool,
+    /// `packetInRate`: the most packets that are logged in a second. Never 0.
+    pub log_rate: u32,
+    pub log: AuditLogConfig,
+}
+
+/// When `np.log` is rotated, and what is kept.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AuditLogConfig {
+    pub max_bytes: u64,
+    /// `None` keeps any number of rotated files.
+    pub max_backups: Option<u32>,
+    /// `None` keeps rotated files of any age.
+    pub max_age: Option<Duration>,
+    pub compress: bool,
 }
 
 /// An entry of `antreaProxy.skipServices`.
@@ -98,6 +123,7 @@ impl Default for EbpfConfig {
             max_connections: 131_072,
             max_services: 65_536,
             max_endpoints: 262_144,
+            max_policy_entries: 524_288,
             tcp_idle_timeout: Duration::from_hours(24),
             udp_idle_timeout: Duration::from_mins(2),
         }
@@ -110,6 +136,27 @@ impl Default for ProxyConfig {
             skip_services: Vec::new(),
             service_proxy_name: None,
             prefer_same_node: true,
+        }
+    }
+}
+
+impl Default for PolicyConfig {
+    fn default() -> Self {
+        Self {
+            fail_open: false,
+            log_rate: 5000,
+            log: AuditLogConfig::default(),
+        }
+    }
+}
+
+impl Default for AuditLogConfig {
+    fn default() -> Self {
+        Self {
+            max_bytes: 500 << 20,
+            max_backups: Some(3),
+            max_age: Some(Duration::from_hours(28 * 24)),
+            compress: true,
         }
     }
 }

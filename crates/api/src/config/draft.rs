@@ -87,6 +87,8 @@ impl Draft {
             api_port: self.api_port,
             metrics: self.metrics,
             proxy: self.proxy_enabled.then_some(self.proxy),
+            policy: super::PolicyConfig::default(),
+            service_cidrs: Vec::new(),
         }
     }
 }

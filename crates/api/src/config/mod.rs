@@ -4,6 +4,7 @@
 //! ignored. The tables in `keys` and `gates` say how each is treated.
 
 mod agent;
+mod controller;
 mod document;
 mod draft;
 mod encoding;
@@ -13,5 +14,8 @@ mod keys;
 mod reader;
 mod scalar;
 
-pub use agent::{AgentConfig, DatapathConfig, EbpfConfig, ProxyConfig, SkipService};
+pub use agent::{
+    AgentConfig, AuditLogConfig, DatapathConfig, EbpfConfig, PolicyConfig, ProxyConfig, SkipService,
+};
+pub use controller::ControllerConfig;
 pub use error::ConfigError;
