@@ -2,8 +2,10 @@
 
 mod client;
 mod name;
+mod retry;
 mod watch;
 
 pub use client::connect;
 pub use name::ObjectName;
-pub use watch::{Change, watch};
+pub use retry::Retry;
+pub use watch::{Change, Watch, watch, watch_in};

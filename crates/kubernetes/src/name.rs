@@ -23,6 +23,14 @@ impl ObjectName {
             metadata.name.as_deref().unwrap_or_default(),
         )
     }
+
+    pub fn namespace(&self) -> Option<&str> {
+        self.0.split_once('/').map(|(namespace, _)| namespace)
+    }
+
+    pub fn name(&self) -> &str {
+        self.0.split_once('/').map_or(&self.0, |(_, name)| name)
+    }
 }
 
 impl fmt::Display for ObjectName {

@@ -2,18 +2,19 @@
 
 use std::collections::HashSet;
 use std::fmt::Debug;
-use std::future::ready;
 use std::mem;
 
-use futures::{Stream, StreamExt, TryStreamExt};
+use futures::stream::{self, BoxStream};
+use futures::{Stream, StreamExt};
+use k8s_openapi::NamespaceResourceScope;
 use kube::core::DeserializeGuard;
-use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource};
 use seine_model::WriteError;
 use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep_until};
 
-use super::ObjectName;
+use super::{ObjectName, Retry};
 
 /// Whole objects exist a page at a time, so this bounds the process's peak memory.
 const PAGE_SIZE: u32 = 250;
@@ -25,10 +26,7 @@ pub struct Change<P> {
     pub now: Option<P>,
 }
 
-/// Yields batches of changes for ever, retrying with backoff.
-///
-/// A list is one batch, which includes what was deleted since the watch broke. So the first batch is
-/// the whole state, and a feature never sees half of a list.
+/// Yields the batches of a [`Watch`] of the whole cluster, for ever.
 pub fn watch<K, P>(
     client: Client,
     config: watcher::Config,
@@ -37,21 +35,96 @@ pub fn watch<K, P>(
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
-    let mut tracker = Tracker::new(project);
-    watcher::watcher(
-        Api::<DeserializeGuard<K>>::all(client),
-        config.page_size(PAGE_SIZE),
-    )
-    .try_filter_map(move |event| ready(Ok(tracker.accept(event))))
-    // Only here, because any item resets the backoff, and each retry starts with `Event::Init`.
-    .default_backoff()
-    .filter_map(|batch| {
-        let warn = |error| {
-            let (resource, error) = (K::plural(&()), WriteError::from(error));
-            tracing::warn!(%resource, %error, "cannot watch; will retry");
-        };
-        ready(batch.map_err(warn).ok())
-    })
+    Watch::new(Api::all(client), config, project).into_stream()
+}
+
+/// As [`watch`], within one Namespace.
+pub fn watch_in<K, P, F>(
+    client: Client,
+    namespace: &str,
+    config: watcher::Config,
+    project: F,
+) -> impl Stream<Item = Vec<Change<P>>> + use<K, P, F>
+where
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
+    K: Clone + Debug + DeserializeOwned + Send + 'static,
+    F: Fn(K) -> Option<P>,
+{
+    Watch::new(Api::namespaced(client, namespace), config, project).into_stream()
+}
+
+/// Gives batches of changes, retrying with backoff.
+///
+/// A list is one batch, which includes what was deleted since the watch broke. So the first batch is
+/// the whole state, and a feature never sees half of a list.
+pub struct Watch<K, P, F> {
+    api: Api<DeserializeGuard<K>>,
+    config: watcher::Config,
+    events: BoxStream<'static, watcher::Result<Event<DeserializeGuard<K>>>>,
+    tracker: Tracker<P, F>,
+    retry: Retry,
+    paused_until: Option<Instant>,
+}
+
+impl<K, P, F> Watch<K, P, F>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+    F: Fn(K) -> Option<P>,
+{
+    pub fn new(api: Api<DeserializeGuard<K>>, config: watcher::Config, project: F) -> Self {
+        let config = config.page_size(PAGE_SIZE);
+        Self {
+            events: watcher::watcher(api.clone(), config.clone()).boxed(),
+            api,
+            config,
+            tracker: Tracker::new(project),
+            retry: Retry::default(),
+            paused_until: None,
+        }
+    }
+
+    /// Makes the next batch a list that is read after this call.
+    pub fn relist(&mut self) {
+        self.events = watcher::watcher(self.api.clone(), self.config.clone()).boxed();
+        self.paused_until = None;
+    }
+
+    /// Nothing is lost if this is cancelled.
+    pub async fn next(&mut self) -> Vec<Change<P>> {
+        loop {
+            if let Some(until) = self.paused_until {
+                sleep_until(until).await;
+                self.paused_until = None;
+            }
+            match self.events.next().await {
+                Some(Ok(event)) => {
+                    if let Some(changes) = self.tracker.accept(event) {
+                        self.retry.succeeded();
+                        return changes;
+                    }
+                }
+                Some(Err(error)) => self.pause(error),
+                None => self.relist(),
+            }
+        }
+    }
+
+    fn pause(&mut self, error: watcher::Error) {
+        // The server forgets old versions as a matter of course. A list follows.
+        let expired = matches!(&error, watcher::Error::WatchError(status) if status.code == 410);
+        let error = WriteError::from(error);
+        if !expired && self.retry.is_news(&error) {
+            let (resource, group) = (K::plural(&()), K::group(&()));
+            tracing::warn!(%resource, ?group, %error, "cannot watch; will retry");
+        }
+        self.paused_until = Some(Instant::now() + self.retry.pause());
+    }
+
+    fn into_stream(self) -> impl Stream<Item = Vec<Change<P>>> {
+        stream::unfold(self, |mut watch| async move {
+            Some((watch.next().await, watch))
+        })
+    }
 }
 
 struct Tracker<P, F> {
