@@ -1,14 +1,13 @@
 //! A Node's agent, seen from its Node. Nothing here needs the API server.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
-use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use seine_lab::{Lab, Node};
 
+use crate::log::container_log;
 use crate::{TIMEOUT, eventually};
 
 const API_PORT: u16 = 10350;
@@ -65,19 +64,7 @@ impl<'a> Agent<'a> {
 
     /// What kubelet keeps of the logs of this Node's agents, oldest line first.
     pub fn log(&self) -> String {
-        let Ok(root) = self.lab.node_root(self.node) else {
-            return String::new();
-        };
-        let pods = children(&root.join("var/log/pods"));
-        let files = pods.flat_map(|pod| children(&pod.join("seine-agent")));
-        let text: String = files
-            .filter_map(|file| fs::read_to_string(file).ok())
-            .collect();
-        // Each line is `TIME STREAM TAG TEXT`.
-        let mut lines: Vec<_> = text.lines().collect();
-        lines.sort_by_key(|line| line.split(' ').next());
-        let texts = lines.iter().filter_map(|line| line.splitn(4, ' ').nth(3));
-        texts.flat_map(|text| [text, "\n"]).collect()
+        container_log(self.lab, self.node, "seine-agent")
     }
 
     /// Stops the process where it is, so that it misses what happens until it is killed.
@@ -112,9 +99,4 @@ impl<'a> Agent<'a> {
         self.kill()?;
         self.settle()
     }
-}
-
-fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.map(|entry| entry.path())
 }

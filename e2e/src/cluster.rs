@@ -8,6 +8,8 @@ use ipnet::IpNet;
 use seine_lab::{Host, Lab, Node};
 use serde_json::{Value, json};
 
+use crate::grid::Spares;
+use crate::log::container_log;
 use crate::{Agent, PodSpec, Setup, Stack, pod};
 
 /// The Node of `client` and `near`.
@@ -24,6 +26,7 @@ pub struct Cluster {
     pub near: Stack,
     pub far: Stack,
     pub outside: Stack,
+    pub(crate) grids: Spares,
     /// The Helm values in force, beyond the setup's.
     values: Mutex<Vec<String>>,
 }
@@ -51,6 +54,7 @@ impl Cluster {
             far,
             outside: Stack::of_host(&lab, Host::Outside)?,
             lab,
+            grids: Spares::default(),
             values: Mutex::default(),
         })
     }
@@ -62,7 +66,11 @@ impl Cluster {
 
     /// The Pod's present sandbox, once it runs.
     pub fn pod(&self, name: &str) -> Result<Stack> {
-        pod::running(&self.lab, name)
+        self.pod_in("default", name)
+    }
+
+    pub fn pod_in(&self, namespace: &str, name: &str) -> Result<Stack> {
+        pod::running(&self.lab, namespace, name)
     }
 
     /// The Node's own network stack.
@@ -133,13 +141,15 @@ impl Cluster {
 }
 
 fn log_tails(lab: &Lab) -> String {
-    let tail = |node| {
-        let log = Agent::new(lab, node).log();
+    let tail = |(node, part)| {
+        let log = container_log(lab, node, &format!("seine-{part}"));
         let lines: Vec<_> = log.lines().collect();
         let tail = lines[lines.len().saturating_sub(LOG_TAIL)..].join("\n");
-        format!("\nthe agent on {node}:\n{tail}\n")
+        format!("\nthe {part} on {node}:\n{tail}\n")
     };
-    lab.nodes().into_iter().map(tail).collect()
+    let nodes = lab.nodes().into_iter();
+    let parts = nodes.flat_map(|node| [(node, "agent"), (node, "controller")]);
+    parts.map(tail).collect()
 }
 
 /// A name that no other object of this run has.

@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use seine_lab::Lab;
 
-use crate::{Cluster, Setup};
+use crate::{Cluster, Grid, Setup};
 
 /// Tests mostly wait, so this need not follow the number of cores.
 const THREADS: usize = 4;
@@ -34,6 +34,8 @@ struct Needs {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Access {
     Shared,
+    /// Apart from the others: while any policy exists, a sandbox needs a Pod object.
+    SharedWithPolicy,
     Alone,
     Last,
 }
@@ -56,6 +58,21 @@ impl Suite {
         self.add(setups, Access::Shared, &[], body);
     }
 
+    /// A test whose policies select only its grid's Pods. It runs beside others like it.
+    pub fn on_grid<F>(&mut self, setups: &[Setup], body: F)
+    where
+        F: Fn(&Grid) -> Result<()> + Copy + Send + 'static,
+    {
+        let lent = move |cluster: &Cluster| Grid::lend(cluster, body);
+        self.add_as(
+            type_name::<F>(),
+            setups,
+            Access::SharedWithPolicy,
+            &[],
+            lent,
+        );
+    }
+
     /// A test that has the lab to itself, and leaves it fit for the next. Helm values are reset.
     pub fn alone(&mut self, setups: &[Setup], body: impl Body) {
         self.add(setups, Access::Alone, &[], body);
@@ -72,7 +89,17 @@ impl Suite {
     }
 
     fn add<F: Body>(&mut self, setups: &[Setup], access: Access, values: &'static [&str], body: F) {
-        let path = type_name::<F>();
+        self.add_as(type_name::<F>(), setups, access, values, body);
+    }
+
+    fn add_as(
+        &mut self,
+        path: &str,
+        setups: &[Setup],
+        access: Access,
+        values: &'static [&str],
+        body: impl Body,
+    ) {
         let path = path.split_once("::").map_or(path, |(_crate, rest)| rest);
         self.0.extend(setups.iter().map(|&setup| Test {
             name: format!("{}::{path}", setup.name()),
@@ -134,7 +161,7 @@ impl Queue {
     fn run(&self, place: usize, test: &Test) -> Result<Completion, Failed> {
         let needs = test.needs;
         let must_wait = |state: &mut State| {
-            let fits = needs.access == Access::Shared && state.needs == Some(needs);
+            let fits = needs.access < Access::Alone && state.needs == Some(needs);
             state.waiting.first() != Some(&place) || (state.running > 0 && !fits)
         };
         let state = self.changed.wait_while(self.lock(), must_wait);

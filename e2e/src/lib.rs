@@ -4,12 +4,16 @@
 //! lab's Pods and hosts. Every address list has one entry for each of the lab's IP families, IPv4
 //! first, so a loop over one covers both.
 //!
-//! Tests name their objects uniquely and leave them behind: the lab is thrown away.
+//! Tests name their objects uniquely and leave them behind: the lab is thrown away. Policies are
+//! the exception, and go through [`Objects`].
 
 mod agent;
 mod client;
 mod cluster;
+mod grid;
 mod harness;
+mod log;
+mod objects;
 mod pod;
 mod program;
 mod sandbox;
@@ -20,6 +24,7 @@ mod stack;
 mod traffic;
 mod wait;
 
+pub mod matrix;
 pub mod packet;
 pub mod paths;
 pub mod sctp;
@@ -27,7 +32,10 @@ pub mod sctp;
 pub use agent::Agent;
 pub use client::{Connection, Flow, Greeting, Protocol, SILENCE, TIMEOUT};
 pub use cluster::{AWAY, Cluster, HOME};
+pub use grid::Grid;
 pub use harness::{Skip, Suite};
+pub use log::container_log;
+pub use objects::{Object, Objects};
 pub use pod::PodSpec;
 pub use sandbox::{CniError, Plugin, Sandbox};
 pub use server::Server;

@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, bail};
 use etherparse::{
-    IpFragOffset, IpHeaders, IpNumber, Ipv4Header, Ipv6FragmentHeader, Ipv6Header, PacketBuilder,
-    PacketBuilderStep,
+    IcmpEchoHeader, Icmpv4Header, Icmpv4Type, Icmpv6Header, Icmpv6Type, IpFragOffset, IpHeaders,
+    IpNumber, Ipv4Header, Ipv6FragmentHeader, Ipv6Header, PacketBuilder, PacketBuilderStep,
 };
 use socket2::{Protocol, Socket, Type};
 
@@ -40,6 +40,26 @@ pub fn reset(from: SocketAddr, to: SocketAddr, sequence: u32) -> Result<Vec<u8>>
     let segment = ip(from, to)?.tcp(from.port(), to.port(), sequence, 0);
     segment.rst().write(&mut packet, &[])?;
     Ok(packet)
+}
+
+/// The ICMP part of a ping. The kernel fills in the checksum for IPv6.
+pub fn echo_request(id: u16, ipv6: bool) -> Vec<u8> {
+    let echo = IcmpEchoHeader { id, seq: 1 };
+    if ipv6 {
+        Icmpv6Header::new(Icmpv6Type::EchoRequest(echo))
+            .to_bytes()
+            .to_vec()
+    } else {
+        Icmpv4Header::with_checksum(Icmpv4Type::EchoRequest(echo), &[])
+            .to_bytes()
+            .to_vec()
+    }
+}
+
+/// What a raw socket received, less the header that it has in IPv4.
+pub fn raw_payload(received: &[u8], ipv6: bool) -> &[u8] {
+    let words = if ipv6 { 0 } else { received[0] & 0x0f };
+    &received[4 * usize::from(words)..]
 }
 
 /// A datagram as fragments that fit any link, in order.
@@ -118,10 +138,7 @@ impl Raw {
         let mut buffer = vec![0; 1 << 16];
         loop {
             let length = (&self.socket).read(&mut buffer)?;
-            let mut payload = &buffer[..length];
-            if self.ipv4 {
-                payload = Ipv4Header::from_slice(payload)?.1;
-            }
+            let payload = raw_payload(&buffer[..length], !self.ipv4);
             if test(payload) {
                 return Ok(payload.into());
             }

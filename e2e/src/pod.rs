@@ -1,4 +1,4 @@
-//! Idle Pods in the namespace `default`, whose network namespaces the tests use.
+//! Idle Pods, whose network namespaces the tests use.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use seine_lab::image::TOOLBOX;
@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use crate::cluster::{merge, unique};
 use crate::{Stack, eventually};
 
+/// In the Namespace `default`, unless it says otherwise.
 pub struct PodSpec {
-    name: String,
     object: Value,
 }
 
@@ -19,7 +19,7 @@ impl PodSpec {
         let object = json!({
             "apiVersion": "v1",
             "kind": "Pod",
-            "metadata": {"name": name},
+            "metadata": {"namespace": "default", "name": name},
             "spec": {
                 "nodeName": node.to_string(),
                 "terminationGracePeriodSeconds": 1,
@@ -28,12 +28,27 @@ impl PodSpec {
                 "containers": [{"name": "toolbox", "image": TOOLBOX}],
             },
         });
-        Self { name, object }
+        Self { object }
     }
 
     /// Sets the label `app`.
     pub fn app(self, app: &str) -> Self {
         self.with(json!({"metadata": {"labels": {"app": app}}}))
+    }
+
+    /// The Namespace and the Pod's ServiceAccount must exist.
+    pub fn in_namespace(self, namespace: &str) -> Self {
+        self.with(json!({"metadata": {"namespace": namespace}}))
+    }
+
+    /// Writes `overlay` over its one container.
+    pub fn container(mut self, overlay: Value) -> Self {
+        merge(&mut self.object["spec"]["containers"][0], overlay);
+        self
+    }
+
+    fn metadata(&self, field: &str) -> &str {
+        self.object["metadata"][field].as_str().unwrap_or_default()
     }
 
     pub fn with(mut self, overlay: Value) -> Self {
@@ -47,22 +62,26 @@ pub fn start<const N: usize>(lab: &Lab, specs: [PodSpec; N]) -> Result<[Stack; N
     let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
     let create = ["create", "--validate=false", "--filename=-"];
     lab.kubectl().run_with_input(create, &list.to_string())?;
-    let pods = specs.iter().map(|spec| running(lab, &spec.name));
+    let pods = specs
+        .iter()
+        .map(|spec| running(lab, spec.metadata("namespace"), spec.metadata("name")));
     let pods = pods.collect::<Result<Vec<_>>>()?;
     pods.try_into().map_err(|_| anyhow!("a Pod is missing"))
 }
 
-pub fn running(lab: &Lab, name: &str) -> Result<Stack> {
+pub fn running(lab: &Lab, namespace: &str, name: &str) -> Result<Stack> {
+    let within = format!("--namespace={namespace}");
     let kubectl = lab.kubectl();
     let started = eventually(&format!("Pod {name} to start"), || {
         kubectl.run([
             "wait",
+            &within,
             "--for=condition=Ready",
             "--timeout=10s",
             "pod",
             name,
         ])?;
-        let pod = kubectl.json(["get", "pod", name])?;
+        let pod = kubectl.json(["get", &within, "pod", name])?;
         let ips = pod["status"]["podIPs"].as_array().context("no address")?;
         let ips = ips.iter().map(|entry| entry["ip"].clone()).collect();
         let stack = Stack {
@@ -72,7 +91,7 @@ pub fn running(lab: &Lab, name: &str) -> Result<Stack> {
                 .map(str::parse)
                 .transpose()?,
             addresses: serde_json::from_value(ips)?,
-            namespace: lab.namespace(Target::pod("default", name))?,
+            namespace: lab.namespace(Target::pod(namespace, name))?,
         };
         // After a reboot the status describes the old sandbox for a while.
         let held = stack.run("ip -oneline address")?;
@@ -82,6 +101,8 @@ pub fn running(lab: &Lab, name: &str) -> Result<Stack> {
     });
     started.with_context(|| {
         let about = format!("--field-selector=involvedObject.name={name}");
-        kubectl.run(["get", "events", &about]).unwrap_or_default()
+        kubectl
+            .run(["get", &within, "events", &about])
+            .unwrap_or_default()
     })
 }

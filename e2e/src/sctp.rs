@@ -34,6 +34,18 @@ pub fn exchange(client: &Stack, to: SocketAddr, server: &Stack, port: u16) -> Re
         .with_context(|| format!("SCTP from {to}"))
 }
 
+pub(crate) fn init(source: u16, destination: u16) -> Vec<u8> {
+    packet(source, destination, INIT, 1)
+}
+
+pub(crate) fn answer(source: u16, destination: u16) -> Vec<u8> {
+    packet(source, destination, INIT_ACK, 1)
+}
+
+pub(crate) fn is_answer(packet: &[u8]) -> bool {
+    packet.get(12) == Some(&INIT_ACK)
+}
+
 fn packet(source: u16, destination: u16, chunk: u8, tag: u32) -> Vec<u8> {
     let verification = if chunk == INIT { 0 } else { tag };
     let mut packet = [

@@ -14,6 +14,7 @@ mod node_stack;
 mod nodes;
 mod permissions;
 mod pod_network;
+mod policy;
 mod restart;
 mod service_edits;
 mod services;
@@ -44,6 +45,7 @@ fn main() -> ExitCode {
         transport::register,
         node_stack::register,
         config::register,
+        policy::register,
         restart::register,
         nodes::register,
     ] {
