@@ -1,16 +1,15 @@
 //! Every feature gate, and how each is treated.
 //!
-//! Antrea gives the agent and the controller one set of gates, so the controller's are here too.
+//! Antrea gives the agent and the controller one set of gates, so each file may name any of them.
 
-use super::draft::Draft;
 use super::error::lacks;
 use super::scalar::Parsed;
 
 pub const SECTION: &str = "featureGates";
 
 pub enum Gate {
-    /// Seine has the feature, and the switch.
-    Read(fn(&mut Draft, bool)),
+    /// Seine has the feature, and the switch. It is among the `Settings::GATES` of one program.
+    Read,
     /// Asks for nothing either way: true is Antrea's default, false turns off what Seine lacks.
     Idle,
     /// Off in Antrea by default. True asks for a feature that Seine lacks.
@@ -23,20 +22,16 @@ pub enum Gate {
 
 use Gate::{Idle, Locked, Missing, PartOfProxy, Read};
 
-/// Applied before any key, so that a key may depend on a gate.
 pub const GATES: &[(&str, Gate)] = &[
-    ("AntreaProxy", Read(|draft, on| draft.proxy_enabled = on)),
-    (
-        "PreferSameTrafficDistribution",
-        Read(|draft, on| draft.proxy.prefer_same_node = on),
-    ),
+    ("AntreaPolicy", Read),
+    ("AntreaProxy", Read),
+    ("PreferSameTrafficDistribution", Read),
     ("CleanupStaleUDPSvcConntrack", PartOfProxy),
     ("EndpointSlice", Locked),
     ("ServiceTrafficDistribution", Locked),
     ("TopologyAwareHints", Locked),
     ("AllBeta", Idle),
     ("AntreaNodeConfig", Idle),
-    ("AntreaPolicy", Idle),
     ("Egress", Idle),
     ("EgressSeparateSubnet", Idle),
     ("Multicast", Idle),
@@ -68,18 +63,12 @@ pub const GATES: &[(&str, Gate)] = &[
 ];
 
 impl Gate {
-    pub fn apply(&self, draft: &mut Draft, on: bool) {
-        if let Read(read) = self {
-            read(draft, on);
-        }
-    }
-
-    /// Whether Seine can do as the gate says, given the whole file's settings.
-    pub fn check(&self, draft: &Draft, on: bool) -> Parsed<()> {
+    /// Whether Seine can do as the gate says.
+    pub fn check(&self, on: bool, has_proxy: bool) -> Parsed<()> {
         match (self, on) {
             (Missing, true) => Err(lacks("what this gate turns on")),
             (Locked, false) => Err("this gate is locked to true, as in Antrea".to_owned()),
-            (PartOfProxy, false) if draft.proxy_enabled => {
+            (PartOfProxy, false) if has_proxy => {
                 Err("Seine's proxy always does this; it cannot be turned off".to_owned())
             }
             _ => Ok(()),

@@ -1,18 +1,17 @@
-//! The agent's config file, `antrea-agent.conf`.
+//! The config files, `antrea-agent.conf` and `antrea-controller.conf`.
 //!
 //! Every key and feature gate of Antrea v2.7 is known, and none that asks for a missing feature is
-//! ignored. The tables in `keys` and `gates` say how each is treated.
+//! ignored. One reader serves both files, led by each one's table of keys and by `gates`.
 
 mod agent;
 mod controller;
 mod document;
-mod draft;
 mod encoding;
 mod error;
 mod gates;
-mod keys;
 mod reader;
 mod scalar;
+mod table;
 
 pub use agent::{
     AgentConfig, AuditLogConfig, DatapathConfig, EbpfConfig, PolicyConfig, ProxyConfig, SkipService,

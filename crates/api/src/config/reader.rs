@@ -1,25 +1,47 @@
 //! Checks a document against the tables of keys and gates, and gathers every problem.
 
 use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
 
-use super::ConfigError;
-use super::document::{Node, Value};
-use super::draft::Draft;
+use super::document::{self, Node, Value};
 use super::error::{Problem, clip, quoted};
 use super::gates::{self, GATES};
-use super::keys::{KEYS, Key, Shape};
 use super::scalar::{self, Parsed};
+use super::table::{Key, Settings, Shape};
+use super::{ConfigError, encoding};
 
 /// A file with more than this is some other file, and a longer list would help nobody.
 const MAX_PROBLEMS: usize = 100;
 
-pub fn read(root: &Node) -> Result<Draft, ConfigError> {
-    check_is_config(root)?;
-    let mut reader = Reader::new();
+pub fn load<D: Settings>(path: &Path) -> Result<D, ConfigError> {
+    // One byte past the limit shows that the file is too large, without reading all of it.
+    let limit = encoding::MAX_BYTES as u64 + 1;
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(limit).read_to_end(&mut bytes))
+        .map_err(ConfigError::unreadable)
+        .and_then(|_| parse(&bytes))
+        .map_err(|error| error.in_file(path))
+}
+
+pub fn parse<D: Settings>(bytes: &[u8]) -> Result<D, ConfigError> {
+    let text = encoding::decode(bytes)?;
+    match document::parse(&text)? {
+        Some(root) => read(&root),
+        None => Ok(D::default()),
+    }
+}
+
+fn read<D: Settings>(root: &Node) -> Result<D, ConfigError> {
+    check_is_config(root, D::FILE)?;
+    let keys = D::KEYS.iter().chain(Key::SHARED);
+    let mut reader = Reader::new(keys.clone().map(|(path, _)| *path));
     let mut found = HashMap::new();
     reader.gather("", root, &mut found);
 
-    let mut draft = Draft::default();
+    let mut draft = D::default();
     let mut gates = Vec::new();
     for (name, gate) in GATES {
         let path = join(gates::SECTION, name);
@@ -29,36 +51,40 @@ pub fn read(root: &Node) -> Result<Draft, ConfigError> {
         // Antrea takes a gate with no value as false, which its writer is unlikely to mean.
         let on = single(node).and_then(|text| scalar::boolean(text.unwrap_or_default()));
         if let Some(on) = reader.note(node.line, &path, on) {
-            gate.apply(&mut draft, on);
-            draft.closed_gates.extend((!on).then_some(name));
+            if let Some((_, set)) = D::GATES.iter().find(|(own, _)| own == name) {
+                set(&mut draft, on);
+            }
+            reader.closed_gates.extend((!on).then_some(name));
             gates.push((node.line, path, gate, on));
         }
     }
-    for (path, key) in KEYS {
+    for (path, key) in keys {
         if let Some(node) = found.get(*path) {
             reader.apply(path, key, node, &mut draft);
         }
     }
     for (line, path, gate, on) in gates {
-        reader.note(line, &path, gate.check(&draft, on));
+        reader.note(line, &path, gate.check(on, draft.has_proxy()));
     }
     reader.finish().map(|()| draft)
 }
 
 /// Catches what wraps a config, for which a list of unknown keys would hide the cause.
-fn check_is_config(root: &Node) -> Result<(), ConfigError> {
+fn check_is_config(root: &Node, file: &str) -> Result<(), ConfigError> {
     let Value::Map(entries) = root.value() else {
         return Ok(());
     };
     for (key, _) in entries {
-        if let Ok(Some(name @ ("apiVersion" | "kind" | "data" | "antrea-agent.conf"))) = single(key)
+        if let Ok(Some(name)) = single(key)
+            && (matches!(name, "apiVersion" | "kind" | "data") || name == file)
         {
             return Err(ConfigError::new(vec![Problem {
                 line: Some(key.line),
                 key: Some(name.to_owned()),
-                cause: "this looks like a ConfigMap or another Kubernetes object; the file is \
-                        only the text under a ConfigMap's antrea-agent.conf"
-                    .to_owned(),
+                cause: format!(
+                    "this looks like a ConfigMap or another Kubernetes object; the file is \
+                        only the text under a ConfigMap's {file}"
+                ),
             }]));
         }
     }
@@ -70,15 +96,16 @@ struct Reader {
     leaves: BTreeSet<String>,
     /// The paths of what holds them.
     sections: BTreeSet<String>,
+    /// The gates that the file itself sets to false.
+    closed_gates: Vec<&'static str>,
     problems: Vec<Problem>,
     unlisted: usize,
 }
 
 impl Reader {
-    fn new() -> Self {
-        let keys = KEYS.iter().map(|(path, _)| (*path).to_owned());
+    fn new(keys: impl Iterator<Item = &'static str>) -> Self {
         let gates = GATES.iter().map(|(name, _)| join(gates::SECTION, name));
-        let leaves: BTreeSet<String> = keys.chain(gates).collect();
+        let leaves: BTreeSet<String> = keys.map(str::to_owned).chain(gates).collect();
         let sections = leaves
             .iter()
             .flat_map(|path| path.match_indices('.').map(|(at, _)| path[..at].to_owned()))
@@ -86,6 +113,7 @@ impl Reader {
         Self {
             leaves,
             sections,
+            closed_gates: Vec::new(),
             problems: Vec::new(),
             unlisted: 0,
         }
@@ -137,7 +165,7 @@ impl Reader {
         entries
     }
 
-    fn apply(&mut self, path: &str, key: &Key, node: &Node, draft: &mut Draft) {
+    fn apply<D: Settings>(&mut self, path: &str, key: &Key<D>, node: &Node, draft: &mut D) {
         match node.value() {
             Value::Unset => {}
             Value::List(items) if key.is_list() => {
@@ -147,7 +175,11 @@ impl Reader {
                         continue;
                     }
                     let applied = single(item).and_then(|text| {
-                        key.apply(draft, text.ok_or("the list has an empty entry")?)
+                        key.apply(
+                            draft,
+                            &self.closed_gates,
+                            text.ok_or("the list has an empty entry")?,
+                        )
                     });
                     self.note(item.line, path, applied);
                 }
@@ -158,8 +190,9 @@ impl Reader {
                 });
             }
             _ => {
-                let applied =
-                    single(node).and_then(|text| key.apply(draft, text.unwrap_or_default()));
+                let applied = single(node).and_then(|text| {
+                    key.apply(draft, &self.closed_gates, text.unwrap_or_default())
+                });
                 self.note(node.line, path, applied);
             }
         }

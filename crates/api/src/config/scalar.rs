@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use seine_model::{InterfaceName, Mtu};
 
 use super::SkipService;
@@ -54,6 +54,11 @@ pub fn port(text: &str) -> Parsed<Option<u16>> {
     Ok(Some(number(text, 0..=u16::MAX)?).filter(|port| *port != 0))
 }
 
+/// `None` for 0, whose meaning is the key's to say.
+pub fn positive(text: &str, max: u32) -> Parsed<Option<u32>> {
+    Ok(Some(number(text, 0..=max)?).filter(|count| *count != 0))
+}
+
 /// `None` for 0, which asks for detection.
 pub fn mtu(text: &str) -> Parsed<Option<Mtu>> {
     match number(text, 0..=u32::from(u16::MAX))? {
@@ -89,11 +94,32 @@ pub fn cidr(text: &str) -> Parsed<IpNet> {
     }
 }
 
+pub fn cidr_v4(text: &str) -> Parsed<Ipv4Net> {
+    match cidr(text) {
+        Ok(IpNet::V4(net)) => Ok(net),
+        _ => Err(is_not(text, "an IPv4 CIDR, such as 10.96.0.0/12")),
+    }
+}
+
+pub fn cidr_v6(text: &str) -> Parsed<Ipv6Net> {
+    match cidr(text) {
+        Ok(IpNet::V6(net)) => Ok(net),
+        _ => Err(is_not(text, "an IPv6 CIDR, such as fd00:10:96::/112")),
+    }
+}
+
 pub fn idle_timeout(text: &str) -> Parsed<Duration> {
-    let allowed = Duration::from_secs(1)..=Duration::from_hours(30 * 24);
+    duration(text, 1, 30 * 24)
+}
+
+pub fn duration(text: &str, min_seconds: u64, max_hours: u64) -> Parsed<Duration> {
+    let allowed = Duration::from_secs(min_seconds)..=Duration::from_hours(max_hours);
     match go_duration(text) {
-        Some(timeout) if allowed.contains(&timeout) => Ok(timeout),
-        Some(_) => Err(is_not(text, "between 1s and 720h")),
+        Some(duration) if allowed.contains(&duration) => Ok(duration),
+        Some(_) => Err(is_not(
+            text,
+            format_args!("between {min_seconds}s and {max_hours}h"),
+        )),
         None => Err(is_not(
             text,
             "a duration in h, m, s or ms, such as 90s or 1h30m",

@@ -1,54 +1,28 @@
-//! Every key of the config file, and how each is treated.
-//!
-//! A new feature changes its keys' rows from `Missing…` or `Idle` to `Read`.
+//! Every key of the agent's file, and how each is treated.
+
+use std::time::Duration;
 
 use seine_model::{PodLink, TunnelKind, wiring};
 
 use super::draft::{DEFAULT_API_PORT, Draft};
-use super::error::{lacks, quoted};
-use super::scalar::{self, Parsed, boolean, idle_timeout, mode, number, port};
-
-pub type Setter = fn(&mut Draft, &str) -> Parsed<()>;
-
-pub enum Key {
-    /// A single value that has an effect.
-    Read(Setter),
-    /// A list whose entries have an effect.
-    ReadEach(Setter),
-    /// Asks for nothing: it tunes a feature that is off, or turns off what Seine lacks.
-    Idle(Shape),
-    /// True asks for this missing feature, unless the function finds the feature off all the same.
-    MissingSwitch(&'static str, fn(&Draft) -> bool),
-    /// Any value but the listed ones asks for this missing feature.
-    MissingUnless(&'static str, &'static [&'static str]),
-}
-
-/// What the value of an idle key must look like.
-pub enum Shape {
-    Bool,
-    Number,
-    Port,
-    Text,
-    Mode(&'static [&'static str]),
-    Cidrs,
-    Texts,
-    /// A list of maps with these keys.
-    Records(&'static [&'static str]),
-}
-
-use Key::{Idle, MissingSwitch, MissingUnless, Read, ReadEach};
-use Shape::{Bool, Cidrs, Mode, Number, Port, Records, Text, Texts};
+use crate::config::error::quoted;
+use crate::config::scalar::{self, Parsed, boolean, idle_timeout, mode, number, port, positive};
+use crate::config::table::Key::{
+    self, Idle, MissingGated, MissingSwitch, MissingUnless, Read, ReadEach,
+};
+use crate::config::table::Shape::{Bool, Cidrs, Mode, Number, Port, Records, Text, Texts};
+use crate::config::table::{add, refusal, set};
 
 const MAX_TABLE: u32 = 1 << 24;
-const JSON: &[&str] = &["application/json"];
+const MAX_LOG_RATE: u32 = 1_000_000;
 
-/// Applied in this order, whatever the file's, so a row may depend on the rows above it.
 #[rustfmt::skip]
-pub const KEYS: &[(&str, Key)] = &[
+pub const KEYS: &[(&str, Key<Draft>)] = &[
     ("datapath", Read(datapath)),
     ("ebpf.maxConnections", Read(|d, v| set(&mut d.ebpf.max_connections, number(v, 128..=MAX_TABLE)?))),
     ("ebpf.maxServices", Read(|d, v| set(&mut d.ebpf.max_services, number(v, 16..=MAX_TABLE)?))),
     ("ebpf.maxEndpoints", Read(|d, v| set(&mut d.ebpf.max_endpoints, number(v, 16..=MAX_TABLE)?))),
+    ("ebpf.maxPolicyEntries", Read(|d, v| set(&mut d.ebpf.max_policy_entries, number(v, 16..=MAX_TABLE)?))),
     ("ebpf.tcpIdleTimeout", Read(|d, v| set(&mut d.ebpf.tcp_idle_timeout, idle_timeout(v)?))),
     ("ebpf.udpIdleTimeout", Read(|d, v| set(&mut d.ebpf.udp_idle_timeout, idle_timeout(v)?))),
 
@@ -73,14 +47,23 @@ pub const KEYS: &[(&str, Key)] = &[
     ("antreaProxy.skipServices", ReadEach(|d, v| add(&mut d.proxy.skip_services, scalar::skip_service(v)?))),
     ("antreaProxy.serviceProxyName", Read(|d, v| set(&mut d.proxy.service_proxy_name, Some(scalar::label_value(v)?)))),
 
+    ("networkPolicy.failOpen", Read(|d, v| set(&mut d.policy.fail_open, boolean(v)?))),
+    ("serviceCIDR", Read(|d, v| set(&mut d.service_cidr_v4, scalar::cidr_v4(v)?))),
+    ("serviceCIDRv6", Read(|d, v| set(&mut d.service_cidr_v6, Some(scalar::cidr_v6(v)?)))),
+    ("packetInRate", Read(log_rate)),
+    ("auditLogging.maxSize", Read(log_size)),
+    ("auditLogging.maxBackups", Read(|d, v| set(&mut d.policy.log.max_backups, positive(v, u32::MAX)?))),
+    ("auditLogging.maxAge", Read(|d, v| set(&mut d.policy.log.max_age, positive(v, u32::MAX)?.map(days)))),
+    ("auditLogging.compress", Read(|d, v| set(&mut d.policy.log.compress, boolean(v)?))),
+
     ("antreaProxy.proxyAll", MissingSwitch("proxying for Nodes and outside clients", |d| !d.proxy_enabled)),
     ("antreaProxy.defaultLoadBalancerMode", MissingUnless("other load balancer modes", &["nat"])),
-    ("nodePortLocal.enable", MissingSwitch("NodePortLocal", |d| d.closes("NodePortLocal"))),
-    ("multicast.enable", MissingSwitch("multicast", |d| d.closes("Multicast"))),
-    ("flowExporter.enable", MissingSwitch("the flow exporter", |d| d.closes("FlowExporter"))),
-    ("multicluster.enableGateway", MissingSwitch("multi-cluster", |d| d.closes("Multicluster"))),
-    ("multicluster.enablePodToPodConnectivity", MissingSwitch("multi-cluster", |d| d.closes("Multicluster"))),
-    ("multicluster.enableStretchedNetworkPolicy", MissingSwitch("multi-cluster", |d| d.closes("Multicluster"))),
+    ("nodePortLocal.enable", MissingGated("NodePortLocal", "NodePortLocal")),
+    ("multicast.enable", MissingGated("multicast", "Multicast")),
+    ("flowExporter.enable", MissingGated("the flow exporter", "FlowExporter")),
+    ("multicluster.enableGateway", MissingGated("multi-cluster", "Multicluster")),
+    ("multicluster.enablePodToPodConnectivity", MissingGated("multi-cluster", "Multicluster")),
+    ("multicluster.enableStretchedNetworkPolicy", MissingGated("multi-cluster", "Multicluster")),
     ("enableBridgingMode", MissingSwitch("bridging mode", |_| false)),
     ("trafficEncryptionMode", MissingUnless("traffic encryption", &["none"])),
     ("nodeType", MissingUnless("hosts outside the cluster", &["k8sNode"])),
@@ -88,17 +71,8 @@ pub const KEYS: &[(&str, Key)] = &[
     ("ovsDatapathType", MissingUnless("Open vSwitch", &["system"])),
     ("tlsCipherSuites", MissingUnless("TLS on apiPort", &[])),
     ("tlsMinVersion", MissingUnless("TLS on apiPort", &[])),
-    ("clientConnection.qps", MissingUnless("a rate limit on API requests", &["0", "0.0"])),
-    ("clientConnection.burst", MissingUnless("a rate limit on API requests", &["0"])),
-    // Kubernetes documents these two in camel case, and Antrea reads them in lower case.
-    ("clientConnection.acceptContentTypes", MissingUnless("other API encodings", JSON)),
-    ("clientConnection.acceptcontenttypes", MissingUnless("other API encodings", JSON)),
-    ("clientConnection.contentType", MissingUnless("other API encodings", JSON)),
-    ("clientConnection.contenttype", MissingUnless("other API encodings", JSON)),
 
     // Seine reaches the same end without these.
-    ("serviceCIDR", Idle(Text)),
-    ("serviceCIDRv6", Idle(Text)),
     ("hostProcPathPrefix", Idle(Text)),
     ("hostNetworkMode", Idle(Mode(&["iptables", "nftables"]))),
 
@@ -117,10 +91,6 @@ pub const KEYS: &[(&str, Key)] = &[
     ("antreaProxy.nodePortAddresses", Idle(Texts)),
     ("antreaProxy.disableServiceHealthCheckServer", Idle(Bool)),
     ("antreaProxy.serviceHealthCheckServerBindAddress", Idle(Text)),
-    ("auditLogging.compress", Idle(Bool)),
-    ("auditLogging.maxAge", Idle(Number)),
-    ("auditLogging.maxBackups", Idle(Number)),
-    ("auditLogging.maxSize", Idle(Number)),
     ("clusterPort", Idle(Port)),
     ("memberlist.gossipVerifyIncoming", Idle(Bool)),
     ("memberlist.gossipVerifyOutgoing", Idle(Bool)),
@@ -152,53 +122,9 @@ pub const KEYS: &[(&str, Key)] = &[
     ("nodePortLocal.portRange", Idle(Text)),
     ("ovsBridge", Idle(Text)),
     ("ovsRunDir", Idle(Text)),
-    ("packetInRate", Idle(Number)),
     ("podCIDRs", Idle(Text)),
     ("secondaryNetwork.ovsBridges", Idle(Records(&["bridgeName", "physicalInterfaces", "enableMulticastSnooping"]))),
 ];
-
-impl Key {
-    pub fn is_list(&self) -> bool {
-        matches!(self, ReadEach(_) | Idle(Cidrs | Texts | Records(_)))
-    }
-
-    /// Takes the key's value, or one entry of its list.
-    pub fn apply(&self, draft: &mut Draft, text: &str) -> Parsed<()> {
-        match self {
-            Read(read) | ReadEach(read) => read(draft, text),
-            Idle(Bool) => boolean(text).map(drop),
-            Idle(Number) => number(text, 0..=u32::MAX).map(drop),
-            Idle(Port) => port(text).map(drop),
-            Idle(Mode(names)) => mode(text, names).map(drop),
-            Idle(Cidrs) => scalar::cidr(text).map(drop),
-            Idle(Text | Texts | Records(_)) => Ok(()),
-            MissingSwitch(feature, off_anyway) => match boolean(text)? && !off_anyway(draft) {
-                true => Err(format!("{}; set it to false", lacks(feature))),
-                false => Ok(()),
-            },
-            MissingUnless(_, harmless) if mode(text, harmless).is_ok() => Ok(()),
-            MissingUnless(feature, harmless) => Err(refusal(text, feature, harmless)),
-        }
-    }
-}
-
-fn refusal(text: &str, feature: &str, instead: &[&str]) -> String {
-    let (text, lacks) = (quoted(text), lacks(feature));
-    match instead.first() {
-        Some(instead) => format!("{text} is refused: {lacks}; use {instead}"),
-        None => format!("{text} is refused: {lacks}; leave it empty"),
-    }
-}
-
-fn set<T>(field: &mut T, value: T) -> Parsed<()> {
-    *field = value;
-    Ok(())
-}
-
-fn add<T>(list: &mut Vec<T>, value: T) -> Parsed<()> {
-    list.push(value);
-    Ok(())
-}
 
 fn datapath(_: &mut Draft, text: &str) -> Parsed<()> {
     match text {
@@ -247,4 +173,24 @@ fn transport_interface(draft: &mut Draft, text: &str) -> Parsed<()> {
         &mut draft.transport_interface,
         Some(scalar::interface(text)?),
     )
+}
+
+/// 0 is the default rate, as in Antrea.
+fn log_rate(draft: &mut Draft, text: &str) -> Parsed<()> {
+    if let Some(rate) = positive(text, MAX_LOG_RATE)? {
+        draft.policy.log_rate = rate;
+    }
+    Ok(())
+}
+
+/// In MiB. 0 is the default size, as in Antrea.
+fn log_size(draft: &mut Draft, text: &str) -> Parsed<()> {
+    if let Some(mebibytes) = positive(text, u32::MAX)? {
+        draft.policy.log.max_bytes = u64::from(mebibytes) << 20;
+    }
+    Ok(())
+}
+
+fn days(count: u32) -> Duration {
+    Duration::from_hours(24 * u64::from(count))
 }

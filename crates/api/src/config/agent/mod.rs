@@ -1,7 +1,8 @@
 //! The agent's settings, once validated.
 
-use std::fs::File;
-use std::io::Read;
+mod draft;
+mod keys;
+
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -9,8 +10,8 @@ use std::time::Duration;
 use ipnet::IpNet;
 use seine_model::{InterfaceName, Masquerade, Mtu, TransportSelector, Tunnel};
 
-use super::draft::Draft;
-use super::{ConfigError, document, encoding, reader};
+use self::draft::Draft;
+use super::{ConfigError, reader};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AgentConfig {
@@ -91,23 +92,12 @@ pub enum SkipService {
 impl AgentConfig {
     /// Reads a config file. The error lists everything that is wrong with it.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        // One byte past the limit shows that the file is too large, without reading all of it.
-        let limit = encoding::MAX_BYTES as u64 + 1;
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(limit).read_to_end(&mut bytes))
-            .map_err(ConfigError::unreadable)
-            .and_then(|_| Self::parse(&bytes))
-            .map_err(|error| error.in_file(path))
+        reader::load(path).map(Draft::finish)
     }
 
     /// Like [`Self::load`], from a file's content.
     pub fn parse(bytes: &[u8]) -> Result<Self, ConfigError> {
-        let text = encoding::decode(bytes)?;
-        match document::parse(&text)? {
-            Some(root) => reader::read(&root).map(Draft::finish),
-            None => Ok(Self::default()),
-        }
+        reader::parse(bytes).map(Draft::finish)
     }
 }
 

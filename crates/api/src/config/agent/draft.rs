@@ -1,17 +1,18 @@
 //! The settings while a file is being read: one field for each key, before keys are combined.
 
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use seine_model::{InterfaceName, Masquerade, Mtu, TransportSelector, Tunnel, TunnelKind, wiring};
 
-use super::{AgentConfig, DatapathConfig, EbpfConfig, ProxyConfig};
+use super::{AgentConfig, DatapathConfig, EbpfConfig, PolicyConfig, ProxyConfig, keys};
+use crate::config::table::{GateSetter, Key, Settings};
 
 pub const DEFAULT_API_PORT: u16 = 10350;
+const DEFAULT_SERVICE_CIDR: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12);
 
 pub struct Draft {
-    /// The gates that the file itself sets to false.
-    pub closed_gates: Vec<&'static str>,
     pub ebpf: EbpfConfig,
     pub gateway: InterfaceName,
     pub encapsulate: bool,
@@ -30,12 +31,14 @@ pub struct Draft {
     pub metrics: bool,
     pub proxy_enabled: bool,
     pub proxy: ProxyConfig,
+    pub policy: PolicyConfig,
+    pub service_cidr_v4: Ipv4Net,
+    pub service_cidr_v6: Option<Ipv6Net>,
 }
 
 impl Default for Draft {
     fn default() -> Self {
         Self {
-            closed_gates: Vec::new(),
             ebpf: EbpfConfig::default(),
             gateway: wiring::DEFAULT_GATEWAY
                 .parse()
@@ -56,17 +59,33 @@ impl Default for Draft {
             metrics: true,
             proxy_enabled: true,
             proxy: ProxyConfig::default(),
+            policy: PolicyConfig::default(),
+            service_cidr_v4: DEFAULT_SERVICE_CIDR,
+            service_cidr_v6: None,
         }
     }
 }
 
-impl Draft {
-    pub fn closes(&self, gate: &str) -> bool {
-        self.closed_gates.contains(&gate)
-    }
+impl Settings for Draft {
+    const FILE: &str = "antrea-agent.conf";
+    const KEYS: &[(&str, Key<Self>)] = keys::KEYS;
+    const GATES: &[(&str, GateSetter<Self>)] = &[
+        ("AntreaProxy", |draft, on| draft.proxy_enabled = on),
+        ("PreferSameTrafficDistribution", |draft, on| {
+            draft.proxy.prefer_same_node = on
+        }),
+    ];
 
+    fn has_proxy(&self) -> bool {
+        self.proxy_enabled
+    }
+}
+
+impl Draft {
     pub fn finish(self) -> AgentConfig {
         let cidrs = Some(self.transport_cidrs).filter(|cidrs| !cidrs.is_empty());
+        let mut service_cidrs = vec![IpNet::V4(self.service_cidr_v4)];
+        service_cidrs.extend(self.service_cidr_v6.map(IpNet::V6));
         AgentConfig {
             datapath: DatapathConfig::Ebpf(self.ebpf),
             gateway: self.gateway,
@@ -87,8 +106,8 @@ impl Draft {
             api_port: self.api_port,
             metrics: self.metrics,
             proxy: self.proxy_enabled.then_some(self.proxy),
-            policy: super::PolicyConfig::default(),
-            service_cidrs: Vec::new(),
+            policy: self.policy,
+            service_cidrs,
         }
     }
 }
