@@ -2,4 +2,5 @@
 
 pub mod cni;
 pub mod config;
+pub mod crd;
 pub mod protocol;

@@ -1,0 +1,32 @@
+//! The custom resources of `crd.antrea.io/v1beta1`, with the fields that Seine lacks as well.
+//!
+//! These types read whatever the schemas let be stored, valid or not: an object that could not be
+//! read would be a lost deny. Comments on their fields become the descriptions in the CRDs.
+
+mod checks;
+mod definition;
+mod group;
+mod json;
+mod peer;
+mod policy;
+mod resource;
+mod schema;
+mod selector;
+mod status;
+mod tier;
+mod traffic;
+
+pub use definition::definitions;
+pub use group::GroupSpec;
+pub use json::Integer;
+pub use peer::{
+    AppliedTo, IpBlock, NamespaceMatch, ObjectReference, Peer, PeerNamespaces, PeerService, Scope,
+};
+pub use policy::{Action, PolicySpec, Rule};
+pub use resource::{ClusterGroup, ClusterNetworkPolicy, Group, NetworkPolicy, Tier};
+pub use selector::{Expression, LabelSelector, MatchLabels, Operator};
+pub use status::{Condition, GroupStatus, Phase, PolicyStatus};
+pub use tier::TierSpec;
+pub use traffic::{
+    Http, HttpMethod, Icmp, Igmp, L7Protocol, OtherProtocol, Port, PortProtocol, PortValue, Tls,
+};
