@@ -148,6 +148,8 @@ pub struct Priority(u64);
 pub struct InvalidPriority(f64);
 
 impl Priority {
+    pub const LAST: Self = Self(10_000.0_f64.to_bits() - 1.0_f64.to_bits());
+
     pub fn get(self) -> f64 {
         f64::from_bits(self.0 + 1.0_f64.to_bits())
     }
@@ -255,6 +257,7 @@ mod tests {
         assert_eq!(priorities.map(Priority::get), values);
         assert!(priorities.is_sorted_by(|a, b| a.ordinal() < b.ordinal()));
         assert!(priorities[5].ordinal() < 1 << 56);
+        assert_eq!(priorities[5], Priority::LAST);
         for outside in [0.99, 10_000.1, -1.0, f64::NAN, f64::INFINITY] {
             assert!(Priority::try_from(outside).is_err(), "{outside}");
         }
