@@ -33,7 +33,7 @@ pub unsafe trait Plain: Copy {
 
 macro_rules! plain {
     ($($name:ty),*) => {$(
-        // SAFETY: integers, and structs of them whose padding `bpf/types.h` spells out.
+        // SAFETY: integers, and structs of them whose padding the headers in `bpf/` spell out.
         unsafe impl Plain for $name {}
     )*};
 }
@@ -53,6 +53,14 @@ plain!(
     types::pod,
     types::prefix,
     types::service
+);
+plain!(
+    types::policy_entry,
+    types::policy_key,
+    types::policy_state,
+    types::port_entry,
+    types::port_key,
+    types::rule_counts
 );
 
 pub struct Map<K, V> {
@@ -123,6 +131,15 @@ impl<K: Plain, V: Plain> Map<K, V> {
 
     pub fn entries(&self) -> Result<vec::IntoIter<(K, V)>, Error> {
         self.entries_where(|_, _| true)
+    }
+
+    pub fn count(&self, counts: impl Fn(&K) -> bool) -> Result<usize, Error> {
+        let mut count = 0;
+        self.entries_where(|key, _| {
+            count += usize::from(counts(key));
+            false
+        })?;
+        Ok(count)
     }
 
     /// Keeps no more than a batch of the others in memory.
