@@ -7,6 +7,11 @@ agentImage:
   # Empty: the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
+# The image has both programs. What is empty here is taken from agentImage.
+controllerImage:
+  repository: ""
+  tag: ""
+  pullPolicy: ""
 # Secrets for a private registry, as [{name: NAME}].
 imagePullSecrets: []
 
@@ -44,6 +49,24 @@ antreaProxy:
   # Empty: only those without the label.
   serviceProxyName: ""
 
+# The ranges of ClusterIPs, as the API server has them. Needed with antreaProxy.enable off.
+serviceCIDR: 10.96.0.0/12
+serviceCIDRv6: ""
+
+networkPolicy:
+  # Start new Pods without their policies while no controller can be reached.
+  failOpen: false
+# The most packets that a Node logs in a second, for rules with enableLogging.
+packetInRate: 5000
+# Rotation of /var/log/antrea/networkpolicy/np.log on each Node.
+auditLogging:
+  # MiB.
+  maxSize: 500
+  # Rotated files to keep, and for how many days. 0: no limit.
+  maxBackups: 3
+  maxAge: 28
+  compress: true
+
 # Gate names and true or false, such as {PreferSameTrafficDistribution: false}.
 featureGates: {}
 
@@ -53,6 +76,7 @@ ebpf:
   maxConnections: 131072
   maxServices: 65536
   maxEndpoints: 262144
+  maxPolicyEntries: 524288
   # How long a silent connection is remembered.
   tcpIdleTimeout: 24h
   udpIdleTimeout: 2m
@@ -90,3 +114,33 @@ agent:
     # Names and values.
     extraEnv: {}
     extraVolumeMounts: []
+
+controller:
+  # One leads, and the others stand by. Each needs a Node of its own: on one Node, set 1.
+  replicas: 2
+  # Serves agents, admission, /livez, /readyz and /metrics over TLS, on its Node's addresses.
+  apiPort: 10349
+  enablePrometheusMetrics: true
+  # Of the controller's certificates, which it renews by itself.
+  certificateLifetime: 8760h
+  priorityClassName: system-cluster-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  affinity: {}
+  # Besides these, a controller may always be scheduled on a Node that has no Pod network yet.
+  tolerations:
+    - {key: CriticalAddonsOnly, operator: Exists}
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+    # Only for a time, so that a controller on a dead Node is replaced.
+    - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 300}
+    - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+  podAnnotations: {}
+  podLabels: {}
+  antreaController:
+    resources:
+      requests:
+        cpu: 200m
+        memory: 100Mi
+    extraArgs: []
+    # Names and values.
+    extraEnv: {}

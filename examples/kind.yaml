@@ -6,6 +6,13 @@ networking:
   podSubnet: 10.244.0.0/16
   # "none" leaves kube-proxy out. Seine then needs kubeAPIServerOverride.
   kubeProxyMode: iptables
+# Lets the API server reach Seine's webhooks without kube-proxy.
+kubeadmConfigPatches:
+  - |
+    kind: ClusterConfiguration
+    apiServer:
+      extraArgs:
+        enable-aggregator-routing: "true"
 nodes:
   - role: control-plane
   - role: worker

@@ -11,10 +11,58 @@ app: seine
 component: seine-agent
 {{- end }}
 
+{{- define "seine.controllerSelector" -}}
+app: seine
+component: seine-controller
+{{- end }}
+
+{{/* Of a container, from its image values. What they leave empty is the agent's. */}}
+{{- define "seine.image" -}}
+{{- $own := .image | default dict }}
+{{- $agent := .root.Values.agentImage }}
+{{- $tag := coalesce $own.tag $agent.tag .root.Chart.AppVersion -}}
+image: {{ printf "%s:%s" ($own.repository | default $agent.repository) $tag | quote }}
+imagePullPolicy: {{ $own.pullPolicy | default $agent.pullPolicy | quote }}
+{{- end }}
+
+{{- define "seine.logLevel" -}}
+--log-level={{ ternary "debug" "trace" (le (int .Values.logVerbosity) 4) }}
+{{- end }}
+
+{{/* A container's variables: Seine's Namespace, then those of an extraEnv value. */}}
+{{- define "seine.env" -}}
+- name: POD_NAMESPACE
+  valueFrom:
+    fieldRef:
+      fieldPath: metadata.namespace
+{{- range $name, $value := . }}
+- name: {{ toJson $name }}
+  value: {{ kindIs "string" $value | ternary $value (toJson $value) | toJson }}
+{{- end }}
+{{- end }}
+
 {{/* Not empty when the agent serves Services. It must agree with the agent's reading of its config. */}}
 {{- define "seine.proxyEnabled" -}}
 {{- $gate := dig "AntreaProxy" true (.Values.featureGates | default dict) }}
 {{- if and .Values.antreaProxy.enable $gate }}true{{ end }}
+{{- end }}
+
+{{/*
+The gates that only the controller acts on. Each gate goes in one file, so that a change rolls only
+the program that it concerns.
+*/}}
+{{- define "seine.controllerGates" -}}
+{{- $gates := .Values.featureGates | default dict }}
+{{- pick $gates "AdminNetworkPolicy" "AntreaPolicy" "ClusterNetworkPolicy" "NodeIPAM" | toYaml }}
+{{- end }}
+
+{{- define "seine.controllerConfig" -}}
+{{- $config := pick .Values "kubeAPIServerOverride" "tlsMinVersion" }}
+{{- range $key, $value := pick .Values.controller "apiPort" "certificateLifetime" "enablePrometheusMetrics" }}
+{{- $_ := set $config $key $value }}
+{{- end }}
+{{- $_ := set $config "featureGates" (include "seine.controllerGates" . | fromYaml) }}
+{{- toYaml $config }}
 {{- end }}
 
 {{/*
@@ -24,14 +72,19 @@ the agent alone decides what it can serve, and refuses the rest by name.
 {{- define "seine.agentConfig" -}}
 {{- $config := pick .Values
   "antreaProxy" "auditLogging" "datapath" "defaultMTU" "disableTXChecksumOffload" "dnsServerOverride"
-  "ebpf" "egress" "enableBridgingMode" "featureGates" "flowExporter" "fqdnCacheMinTTL" "hostGateway"
+  "ebpf" "egress" "enableBridgingMode" "flowExporter" "fqdnCacheMinTTL" "hostGateway"
   "hostNetworkAcceleration" "hostNetworkMode" "kubeAPIServerOverride" "multicast" "multicluster"
-  "noSNAT" "nodePortLocal" "packetInRate" "podCIDRs" "secondaryNetwork" "serviceCIDR" "serviceCIDRv6"
-  "snatFullyRandomPorts" "tlsCipherSuites" "tlsMinVersion" "trafficEncapMode" "trafficEncryptionMode"
+  "networkPolicy" "noSNAT" "nodePortLocal" "packetInRate" "podCIDRs" "secondaryNetwork" "serviceCIDR"
+  "serviceCIDRv6" "snatFullyRandomPorts" "trafficEncapMode" "trafficEncryptionMode"
   "transportInterface" "transportInterfaceCIDRs" "tunnelCsum" "tunnelPort" "tunnelType" "wireGuard" }}
 {{- range $key, $value := pick .Values.agent "apiPort" "clusterPort" "enablePrometheusMetrics" "memberlist" }}
 {{- $_ := set $config $key $value }}
 {{- end }}
+{{- $gates := deepCopy (.Values.featureGates | default dict) }}
+{{- range include "seine.controllerGates" . | fromYaml | keys }}
+{{- $_ := unset $gates . }}
+{{- end }}
+{{- $_ := set $config "featureGates" $gates }}
 {{- with (.Values.ovs).bridgeName }}
 {{- $_ := set $config "ovsBridge" . }}
 {{- end }}

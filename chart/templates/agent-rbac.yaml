@@ -45,3 +45,36 @@ subjects:
   - kind: ServiceAccount
     name: seine-agent
     namespace: {{ .Release.Namespace | quote }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: seine-agent
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "seine.labels" . | nindent 4 }}
+# To find the controller, and to check its certificate.
+rules:
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [seine-ca]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: seine-agent
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "seine.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: seine-agent
+subjects:
+  - kind: ServiceAccount
+    name: seine-agent
+    namespace: {{ .Release.Namespace | quote }}

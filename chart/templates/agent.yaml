@@ -2,8 +2,7 @@
 {{- $container := $agent.antreaAgent }}
 {{- $selector := include "seine.agentSelector" . | fromYaml }}
 {{- $labels := include "seine.labels" . | fromYaml }}
-{{- $annotations := dict "checksum/config" (include "seine.agentConfig" . | sha256sum) }}
-{{- $verbosity := int .Values.logVerbosity -}}
+{{- $annotations := dict "checksum/config" (include "seine.agentConfig" . | sha256sum) -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -40,16 +39,13 @@ spec:
       {{- end }}
       containers:
         - name: seine-agent
-          {{- with .Values.agentImage }}
-          image: {{ printf "%s:%s" .repository (.tag | default $.Chart.AppVersion) | quote }}
-          imagePullPolicy: {{ .pullPolicy | quote }}
-          {{- end }}
+          {{- include "seine.image" (dict "root" . "image" .Values.agentImage) | nindent 10 }}
           command: [/usr/local/bin/seine]
           args:
             - agent
             - --config=/etc/seine/antrea-agent.conf
-            {{- if $verbosity }}
-            - --log-level={{ ternary "debug" "trace" (le $verbosity 4) }}
+            {{- if .Values.logVerbosity }}
+            - {{ include "seine.logLevel" . }}
             {{- end }}
             {{- with $container.extraArgs }}
             {{- toYaml . | nindent 12 }}
@@ -59,10 +55,7 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-            {{- range $name, $value := $container.extraEnv }}
-            - name: {{ toJson $name }}
-              value: {{ kindIs "string" $value | ternary $value (toJson $value) | toJson }}
-            {{- end }}
+            {{- include "seine.env" $container.extraEnv | nindent 12 }}
           ports:
             - name: api
               containerPort: {{ int $agent.apiPort }}
@@ -100,6 +93,8 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: cni-bin, mountPath: /host/opt/cni/bin}
             - {name: cni-conf, mountPath: /host/etc/cni/net.d}
+            - {name: log, mountPath: /var/log/antrea}
+            - {name: controller-token, mountPath: /var/run/secrets/seine, readOnly: true}
             {{- with $container.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -118,6 +113,13 @@ spec:
           hostPath: {path: {{ toJson .Values.cni.hostBinPath }}, type: DirectoryOrCreate}
         - name: cni-conf
           hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}
+        - name: log
+          hostPath: {path: /var/log/antrea, type: DirectoryOrCreate}
+        # What the agent shows the controller. The API server does not take this audience.
+        - name: controller-token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token, audience: seine-controller, expirationSeconds: 3600}
         {{- with $agent.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -8,3 +8,5 @@ metadata:
 data:
   antrea-agent.conf: |
     {{- include "seine.agentConfig" . | nindent 4 }}
+  antrea-controller.conf: |
+    {{- include "seine.controllerConfig" . | nindent 4 }}

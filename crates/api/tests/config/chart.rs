@@ -1,63 +1,10 @@
-//! The chart, rendered by Helm, and its config, read by the agent's loader.
-
-use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+//! What the chart's values do to the agent, with its config read by its own loader.
 
 use seine_api::config::AgentConfig;
 use serde_json::{Value, json};
 
+use crate::release::{checkout, render, try_render};
 use crate::{DEFAULTS, TUNED, assert_refused, load, tuned};
-
-fn checkout() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
-}
-
-struct Release(Vec<Value>);
-
-/// The objects that the values give, or Helm's complaint.
-fn try_render(values: &str) -> Result<Release, String> {
-    let mut file = tempfile::NamedTempFile::new().unwrap();
-    file.write_all(values.as_bytes()).unwrap();
-    let output = Command::new("helm")
-        .args(["template", "seine", "--namespace", "kube-system"])
-        .arg(checkout().join("chart"))
-        .arg("--values")
-        .arg(file.path())
-        .output()
-        .expect("the chart's tests need `helm` on PATH; `make test` puts it there");
-    if !output.status.success() {
-        return Err(String::from_utf8_lossy(&output.stderr).into_owned());
-    }
-    let manifests = String::from_utf8(output.stdout).unwrap();
-    Ok(Release(serde_saphyr::from_multiple(&manifests).unwrap()))
-}
-
-fn render(values: &str) -> Release {
-    try_render(values).unwrap_or_else(|error| panic!("{error}"))
-}
-
-impl Release {
-    fn object(&self, kind: &str) -> &Value {
-        self.0.iter().find(|object| object["kind"] == kind).unwrap()
-    }
-
-    fn config(&self) -> &str {
-        let data = &self.object("ConfigMap")["data"];
-        data["antrea-agent.conf"].as_str().unwrap()
-    }
-
-    fn pod(&self) -> &Value {
-        &self.object("DaemonSet")["spec"]["template"]
-    }
-
-    /// Each rule's resources and verbs.
-    fn rights(&self) -> Value {
-        let rules = self.object("ClusterRole")["rules"].as_array().unwrap();
-        let right = |rule: &Value| json!([rule["resources"], rule["verbs"]]);
-        rules.iter().map(right).collect()
-    }
-}
 
 /// The Helm values that say what a config file says.
 fn values_for(config: &str) -> String {
@@ -76,6 +23,8 @@ fn values_for(config: &str) -> String {
     if let Some(bridge) = top.remove("ovsBridge") {
         top.insert("ovs".to_owned(), json!({"bridgeName": bridge}));
     }
+    // The schema holds this one to its default.
+    top.remove("tlsCipherSuites");
     // Antrea's chart has no value for these either.
     for key in [
         "activeFlowExportTimeout",
@@ -98,13 +47,13 @@ fn values_for(config: &str) -> String {
 
 #[test]
 fn the_default_values_are_the_default_config() {
-    assert_eq!(load(render("").config()), AgentConfig::default());
+    assert_eq!(load(render("").agent_config()), AgentConfig::default());
 }
 
 #[test]
 fn the_default_image_is_this_version() {
     assert_eq!(
-        render("").pod()["spec"]["containers"][0]["image"],
+        render("").agent_pod()["spec"]["containers"][0]["image"],
         concat!("seine:", env!("CARGO_PKG_VERSION"))
     );
 }
@@ -117,8 +66,8 @@ fn every_working_value_reaches_the_agent() {
         kubeconfig,
         ..tuned()
     };
-    assert_eq!(load(release.config()), expected);
-    let port = &release.pod()["spec"]["containers"][0]["ports"][0];
+    assert_eq!(load(release.agent_config()), expected);
+    let port = &release.agent_pod()["spec"]["containers"][0]["ports"][0];
     assert_eq!(port["containerPort"], 10360);
 }
 
@@ -126,17 +75,34 @@ fn every_working_value_reaches_the_agent() {
 fn no_value_with_a_config_key_is_lost_on_the_way() {
     let values = values_for(DEFAULTS);
     let release = render(&values);
-    assert_eq!(values_for(release.config()), values);
-    assert_eq!(load(release.config()), AgentConfig::default());
+    let parse = |text: &str| serde_saphyr::from_str::<Value>(text).unwrap();
+    let mut arrived = parse(&values_for(release.agent_config()));
+    let controller = parse(release.controller_config());
+    for (gate, on) in controller["featureGates"].as_object().unwrap() {
+        arrived["featureGates"][gate] = on.clone();
+    }
+    arrived["tlsMinVersion"] = controller["tlsMinVersion"].clone();
+    assert_eq!(arrived, parse(&values));
+    assert_eq!(load(release.agent_config()), AgentConfig::default());
 }
 
 #[test]
 fn a_value_for_a_missing_feature_is_refused_by_the_agent_or_the_schema() {
     let release = render("nodePortLocal: {enable: true}");
-    assert_refused(release.config(), "line ", "nodePortLocal.enable");
-    let error = try_render("ovs: {hwOffload: true}\nnodeIPAM: {enable: true}").err();
-    let error = error.unwrap();
-    assert!(error.contains("hwOffload") && error.contains("nodeIPAM"));
+    assert_refused(release.agent_config(), "line ", "nodePortLocal.enable");
+    let values = "ovs: {hwOffload: true}\nnodeIPAM: {enable: true}\nclientCAFile: /ca.crt\n\
+                  controller: {selfSignedCert: false}\ntlsMinVersion: VersionTLS12\ntlsCipherSuites: A";
+    let error = try_render(values).err().unwrap();
+    for name in [
+        "hwOffload",
+        "nodeIPAM",
+        "clientCAFile",
+        "selfSignedCert",
+        "tlsMinVersion",
+        "tlsCipherSuites",
+    ] {
+        assert!(error.contains(name), "{name} is not in {error}");
+    }
 }
 
 #[test]
@@ -159,27 +125,20 @@ fn the_schema_refuses_a_misspelt_value() {
 fn the_agent_gets_only_the_rights_that_its_config_needs() {
     let read = |resource: &str| json!([[resource], ["list", "watch"]]);
     assert_eq!(
-        render("").rights(),
+        render("").agent_rights(),
         json!([read("nodes"), read("services"), read("endpointslices")])
     );
     let gate_off = render("featureGates: {AntreaProxy: false}");
-    assert_eq!(gate_off.rights(), json!([read("nodes")]));
+    assert_eq!(gate_off.agent_rights(), json!([read("nodes")]));
     for transport in [
         "transportInterface: eth1",
         "transportInterfaceCIDRs: [198.18.0.0/24]",
     ] {
         assert_eq!(
-            render(&format!("{transport}\nantreaProxy: {{enable: false}}")).rights(),
+            render(&format!("{transport}\nantreaProxy: {{enable: false}}")).agent_rights(),
             json!([read("nodes"), [["nodes/status"], ["patch"]]])
         );
     }
-}
-
-#[test]
-fn a_config_change_rolls_the_agents() {
-    let before = render("");
-    assert_eq!(before.pod(), render("tunnelType: vxlan").pod());
-    assert_ne!(before.pod(), render("tunnelType: geneve").pod());
 }
 
 #[test]
@@ -190,7 +149,7 @@ fn placement_values_reach_the_pod() {
     }});
     let values = json!({"agent": {"affinity": affinity, "nodeSelector": {"rack": "1"}}});
     let release = render(&values.to_string());
-    let spec = &release.pod()["spec"];
+    let spec = &release.agent_pod()["spec"];
     assert_eq!(spec["affinity"], affinity);
     assert_eq!(
         spec["nodeSelector"],
@@ -212,15 +171,18 @@ fn a_users_text_stays_text() {
         },
     });
     let release = render(&values.to_string());
-    assert_eq!(load(release.config()), AgentConfig::default());
-    assert!(!release.config().contains("a-secret"));
-    let (metadata, spec) = (&release.pod()["metadata"], &release.pod()["spec"]);
+    assert_eq!(load(release.agent_config()), AgentConfig::default());
+    assert!(!release.agent_config().contains("a-secret"));
+    let (metadata, spec) = (
+        &release.agent_pod()["metadata"],
+        &release.agent_pod()["spec"],
+    );
     assert_eq!(metadata["annotations"]["note"], text);
     assert_eq!(metadata["labels"]["component"], "seine-agent");
     let container = &spec["containers"][0];
     assert_eq!(container["args"][2], text);
-    assert_eq!(container["env"][1]["value"], text);
-    assert_eq!(container["env"][2]["value"], "12000000");
+    assert_eq!(container["env"][2]["value"], text);
+    assert_eq!(container["env"][3]["value"], "12000000");
     assert_eq!(spec["volumes"][5]["hostPath"]["path"], format!("/{text}"));
 }
 
@@ -231,6 +193,6 @@ fn every_example_renders_and_loads() {
     assert!(!examples.is_empty());
     for example in examples {
         let values = std::fs::read_to_string(example.unwrap().path()).unwrap();
-        assert_ne!(load(render(&values).config()), AgentConfig::default());
+        assert_ne!(load(render(&values).agent_config()), AgentConfig::default());
     }
 }

@@ -1,15 +1,9 @@
-//! What each key and gate does.
+//! What each of the agent's keys and gates does.
 
 use seine_api::config::AgentConfig;
 use seine_model::{Masquerade, TransportSelector, Tunnel, TunnelKind};
 
-use crate::{DEFAULTS, TUNED, assert_refused, load, refusal, tuned};
-
-/// A one-line file that sets a dotted key.
-fn setting(path: &str, value: &str) -> String {
-    path.rsplit('.')
-        .fold(value.to_owned(), |inner, key| format!("{{{key}: {inner}}}"))
-}
+use crate::{DEFAULTS, TUNED, assert_refused, load, refusal, setting, tuned};
 
 #[test]
 fn the_default_is_vxlan_with_masquerade_and_the_proxy() {
@@ -39,6 +33,30 @@ fn port_zero_is_the_default_port() {
     let config = load("tunnelPort: 0\ntunnelType: geneve\napiPort: 0");
     assert_eq!(config.tunnel.unwrap().port, 6081);
     assert_eq!(config.api_port, 10350);
+}
+
+#[test]
+fn zero_is_the_default_size_or_rate_but_no_limit_on_old_logs() {
+    let policy =
+        load("packetInRate: 0\nauditLogging: {maxSize: 0, maxBackups: 0, maxAge: 0}").policy;
+    assert_eq!((policy.log_rate, policy.log.max_bytes), (5000, 500 << 20));
+    assert_eq!((policy.log.max_backups, policy.log.max_age), (None, None));
+}
+
+#[test]
+fn the_ipv4_service_range_has_a_default_and_the_ipv6_one_none() {
+    let ranges = |file| {
+        load(file)
+            .service_cidrs
+            .iter()
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(ranges("serviceCIDR: ''"), ["10.96.0.0/12"]);
+    assert_eq!(
+        ranges("serviceCIDRv6: fd5e:96::1/112"),
+        ["10.96.0.0/12", "fd5e:96::/112"]
+    );
 }
 
 #[test]
@@ -186,12 +204,15 @@ fn a_bad_value_is_refused_with_what_was_expected() {
         ("apiPort", "65536", "from 0 to 65535"),
         ("apiPort", "-1", "from 0 to 65535"),
         ("apiPort", "[1]", "a single value"),
+        ("auditLogging.maxAge", "-1", "whole number"),
+        ("auditLogging.maxSize", "500M", "whole number"),
         ("defaultMTU", "100", "576"),
         ("defaultMTU", "01400", "octal"),
         ("defaultMTU", "1.400", "whole number"),
         ("ebpf.maxConnections", "127", "from 128 to 16777216"),
         ("ebpf.maxConnections", "16777217", "from 128 to 16777216"),
         ("ebpf.maxEndpoints", "15", "from 16"),
+        ("ebpf.maxPolicyEntries", "15", "from 16"),
         ("ebpf.maxServices", "0", "from 16"),
         ("ebpf.tcpIdleTimeout", "300", "such as 90s"),
         ("ebpf.tcpIdleTimeout", "2d", "such as 90s"),
@@ -207,7 +228,11 @@ fn a_bad_value_is_refused_with_what_was_expected() {
         ("kubeAPIServerOverride", "198.18.0.256", "HOST:PORT"),
         ("kubeAPIServerOverride", "ftp://api.example", "HOST:PORT"),
         ("kubeAPIServerOverride", "'https://'", "HOST:PORT"),
+        ("networkPolicy.failOpen", "open", "true or false"),
         ("noSNAT", "maybe", "true or false"),
+        ("packetInRate", "1000001", "from 0 to 1000000"),
+        ("serviceCIDR", "fd5e:96::/112", "an IPv4 CIDR"),
+        ("serviceCIDRv6", "10.96.0.0/12", "an IPv6 CIDR"),
         ("trafficEncapMode", "no-encap", "encap, noEncap"),
         ("transportInterface", "seine-gw0", "a link that Seine makes"),
         ("transportInterfaceCIDRs", "[198.18.0.1]", "CIDR"),

@@ -1,14 +1,19 @@
-//! The agent's config, as users write it and as the chart renders it.
+//! The config files, as users write them and as the chart renders them.
 
 #![cfg(test)]
 
 mod chart;
+mod controller;
 mod files;
 mod keys;
+mod release;
+mod workloads;
 
 use std::time::Duration;
 
-use seine_api::config::{AgentConfig, DatapathConfig, EbpfConfig, ProxyConfig, SkipService};
+use seine_api::config::{
+    AgentConfig, AuditLogConfig, DatapathConfig, EbpfConfig, PolicyConfig, ProxyConfig, SkipService,
+};
 use seine_model::{Masquerade, Mtu, TransportSelector, Tunnel, TunnelKind};
 
 const DEFAULTS: &str = include_str!("defaults.conf");
@@ -21,6 +26,7 @@ fn tuned() -> AgentConfig {
             max_connections: 1 << 24,
             max_services: 1000,
             max_endpoints: 2000,
+            max_policy_entries: 3000,
             tcp_idle_timeout: Duration::from_mins(90),
             udp_idle_timeout: Duration::from_millis(1500),
         }),
@@ -54,6 +60,20 @@ fn tuned() -> AgentConfig {
             service_proxy_name: Some("seine".to_owned()),
             prefer_same_node: false,
         }),
+        policy: PolicyConfig {
+            fail_open: true,
+            log_rate: 100,
+            log: AuditLogConfig {
+                max_bytes: 5000 << 20,
+                max_backups: Some(7),
+                max_age: Some(Duration::from_hours(48)),
+                compress: false,
+            },
+        },
+        service_cidrs: vec![
+            "172.20.0.0/16".parse().unwrap(),
+            "fd5e:96::/112".parse().unwrap(),
+        ],
     }
 }
 
@@ -80,4 +100,10 @@ fn assert_refused(file: impl AsRef<[u8]>, start: &str, cause: &str) {
         message.starts_with(start) && message.contains(cause),
         "expected {start:?} and {cause:?} in {message:?}"
     );
+}
+
+/// A one-line file that sets a dotted key.
+fn setting(path: &str, value: &str) -> String {
+    path.rsplit('.')
+        .fold(value.to_owned(), |inner, key| format!("{{{key}: {inner}}}"))
 }

@@ -1,0 +1,77 @@
+//! The chart, rendered by Helm.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+pub fn checkout() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+pub struct Release(Vec<Value>);
+
+/// The objects that the values give, or Helm's complaint.
+pub fn try_render(values: &str) -> Result<Release, String> {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(values.as_bytes()).unwrap();
+    let output = Command::new("helm")
+        .args(["template", "seine", "--namespace", "kube-system"])
+        .arg(checkout().join("chart"))
+        .arg("--values")
+        .arg(file.path())
+        .output()
+        .expect("the chart's tests need `helm` on PATH; `make test` puts it there");
+    if !output.status.success() {
+        return Err(String::from_utf8_lossy(&output.stderr).into_owned());
+    }
+    let manifests = String::from_utf8(output.stdout).unwrap();
+    Ok(Release(serde_saphyr::from_multiple(&manifests).unwrap()))
+}
+
+pub fn render(values: &str) -> Release {
+    try_render(values).unwrap_or_else(|error| panic!("{error}"))
+}
+
+impl Release {
+    pub fn object(&self, kind: &str, name: &str) -> &Value {
+        let is_it = |object: &&Value| object["kind"] == kind && object["metadata"]["name"] == name;
+        self.0.iter().find(is_it).unwrap()
+    }
+
+    fn file(&self, name: &str) -> &str {
+        self.object("ConfigMap", "seine-config")["data"][name]
+            .as_str()
+            .unwrap()
+    }
+
+    pub fn agent_config(&self) -> &str {
+        self.file("antrea-agent.conf")
+    }
+
+    pub fn controller_config(&self) -> &str {
+        self.file("antrea-controller.conf")
+    }
+
+    pub fn agent_pod(&self) -> &Value {
+        &self.object("DaemonSet", "seine-agent")["spec"]["template"]
+    }
+
+    pub fn controller_pod(&self) -> &Value {
+        &self.object("Deployment", "seine-controller")["spec"]["template"]
+    }
+
+    pub fn rules(&self, kind: &str, name: &str) -> &[Value] {
+        self.object(kind, name)["rules"].as_array().unwrap()
+    }
+
+    /// Each rule's resources and verbs, in the agent's ClusterRole.
+    pub fn agent_rights(&self) -> Value {
+        let right = |rule: &Value| json!([rule["resources"], rule["verbs"]]);
+        self.rules("ClusterRole", "seine-agent")
+            .iter()
+            .map(right)
+            .collect()
+    }
+}
