@@ -1,0 +1,23 @@
+//! Kubernetes objects in, the policy index's inputs out. No I/O, and nothing fails: what cannot be
+//! enforced as written becomes a `Defect` that names the field.
+
+mod block;
+mod cluster;
+mod field;
+mod group;
+mod kubernetes;
+mod peer;
+mod policy;
+mod rule_name;
+mod selector;
+mod shared;
+mod traffic;
+
+pub use cluster::{namespace, node, pod, service, tier};
+pub use group::{cluster_group, group, group_defects};
+pub use kubernetes::kubernetes_policy;
+pub use policy::{cluster_policy, namespaced_policy, policy_defects, tier_name};
+pub use rule_name::missing_rule_names;
+
+#[cfg(test)]
+mod tests;
