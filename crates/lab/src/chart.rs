@@ -25,11 +25,16 @@ fn values(lab: &Lab, extra: &[&str]) -> Vec<String> {
         format!("agentImage.tag={}", image::VERSION),
         "agentImage.pullPolicy=Never".into(),
     ];
+    if lab.options.nodes == 1 {
+        values.push("controller.replicas=1".into());
+    }
+    let family = lab.options.ip_family;
+    let keys = family.pick("serviceCIDR", "serviceCIDRv6");
+    for (key, range) in keys.iter().zip(family.service_ranges()) {
+        values.push(format!("{key}={range}"));
+    }
     if lab.options.kube_proxy == KubeProxy::Off {
-        values.push(format!(
-            "kubeAPIServerOverride={}",
-            lab.options.ip_family.api_url()
-        ));
+        values.push(format!("kubeAPIServerOverride={}", family.api_url()));
     }
     let given = lab
         .options
@@ -73,4 +78,9 @@ pub fn installed_values(lab: &Lab) -> Result<Value> {
         "",
     )?;
     serde_json::from_str(&text).could_not("parse Helm's values")
+}
+
+/// Whether a release with these values serves the policies of `crd.antrea.io`.
+pub fn has_policies(values: &Value) -> bool {
+    values["featureGates"]["AntreaPolicy"] != false
 }

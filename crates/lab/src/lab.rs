@@ -8,11 +8,12 @@ use std::process::Command;
 use ipnet::IpNet;
 use nix::unistd::Pid;
 
+use crate::component::{Component, Components};
 use crate::machine::Machine;
 use crate::plan::MAX_NODES;
 use crate::site::{self, Lock, Site};
-use crate::{Error, Host, Kubectl, Namespace, Network, Node, Options, Result, Target};
-use crate::{agent, chart, files, node, process, reference, start, underlay};
+use crate::{Controller, Error, Host, Kubectl, Namespace, Network, Node, Options, Result, Target};
+use crate::{chart, controller, files, node, process, reference, start, underlay};
 
 /// A handle to the running lab. Dropping it leaves the lab running.
 #[derive(Clone, Debug)]
@@ -22,7 +23,7 @@ pub struct Lab {
 }
 
 impl Lab {
-    /// Starts a lab, and returns when every Node and agent is ready.
+    /// Starts a lab, and returns when it is [ready](Self::wait_ready).
     ///
     /// A failure's message holds the logs that explain it.
     pub fn start(options: &Options) -> Result<Self> {
@@ -94,13 +95,15 @@ impl Lab {
 
     /// Upgrades Seine's release to the values that the lab started with plus `set`, each
     /// `KEY=VALUE`. An earlier call's values are dropped. [`wait_ready`](Self::wait_ready) waits
-    /// for the new agents.
+    /// for the new agents and controllers.
     pub fn helm_upgrade(&self, set: &[&str]) -> Result<()> {
         self.require_seine()?;
         chart::install(self, set)
     }
 
-    /// Waits until every Node is Ready and has a ready agent of the current release.
+    /// Waits until every Node is Ready and has a ready agent of the current release, the
+    /// controllers that the Deployment asks for serve, and a policy can be applied. With no
+    /// replicas, it waits until the controllers are gone.
     pub fn wait_ready(&self) -> Result<()> {
         start::wait_ready(self, false)
             .map_err(|error| Error::Failed(format!("{error}{}", start::diagnose(self, &error))))
@@ -154,7 +157,18 @@ impl Lab {
 
     /// The process of a Node's agent, as the caller sees it. Fails while there is none.
     pub fn agent_pid(&self, node: Node) -> Result<Pid> {
-        agent::pid(self, node)
+        Component::Agent.pid(self, node)
+    }
+
+    /// The controllers that have a process, ready or not.
+    pub fn controllers(&self) -> Result<Vec<Controller>> {
+        Ok(controller::running(self, &Components::fetch(self)?))
+    }
+
+    /// The controller that the Lease names, which a frozen or cut one stays until another takes
+    /// over. Fails while it names none that has a process.
+    pub fn leader(&self) -> Result<Controller> {
+        controller::leader(self, &Components::fetch(self)?)
     }
 
     /// The API server's process, as the caller sees it. SIGSTOP and SIGCONT make an outage.
@@ -175,7 +189,8 @@ impl Lab {
     }
 
     /// Restarts a Node. It loses its processes, `/run` and kernel state, keeps its disk, and is no
-    /// longer cut. Returns when its kubelet has reported in, which is before its Pods run.
+    /// longer cut. Returns when its kubelet has reported in, which is before its Pods run:
+    /// [`wait_ready`](Self::wait_ready) waits for its agent and controller.
     pub fn reboot(&self, node: Node) -> Result<()> {
         let _lock = Lock::wait()?;
         self.power_off(node)?;

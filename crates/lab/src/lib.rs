@@ -20,10 +20,11 @@
 //! # }
 //! ```
 
-mod agent;
 mod cgroup;
 mod chart;
+mod component;
 mod control_plane;
+mod controller;
 mod error;
 mod files;
 mod kubectl;
@@ -49,6 +50,7 @@ pub mod image;
 pub mod init;
 pub mod tour;
 
+pub use controller::Controller;
 pub use error::{Error, Result};
 pub use kubectl::Kubectl;
 pub use lab::Lab;

@@ -1,6 +1,7 @@
 //! The `seine-lab` command.
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -10,7 +11,8 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use seine_lab::{Datapath, Host, IpFamily, KubeProxy, Lab, Network, Node, Options, Target};
+use seine_lab::{Datapath, Host, IpFamily, KubeProxy, Lab, Network, Node, Options, Target, bench};
+use serde::Serialize;
 
 /// A real Kubernetes cluster with Seine, on one machine. Needs root, and no Docker.
 #[derive(Parser)]
@@ -108,6 +110,8 @@ struct Up {
 enum Benchmark {
     /// Seine against the reference network and a bare veth pair
     Datapath,
+    /// The time from a write to Realized, and the connection rate under 10,000 rules
+    Policy,
 }
 
 fn main() -> ExitCode {
@@ -155,16 +159,12 @@ fn run(command: Command) -> Result<()> {
             fs::write(&output, archive)
                 .with_context(|| format!("could not write {}", output.display()))?;
         }
-        Command::Bench {
-            name: Benchmark::Datapath,
-            json,
-        } => {
-            let report = seine_lab::bench::datapath(|stage| eprintln!("{stage}"))?;
-            say(&if json {
-                serde_json::to_string_pretty(&report)?
-            } else {
-                report.to_string()
-            });
+        Command::Bench { name, json } => {
+            let progress = |stage: &str| eprintln!("{stage}");
+            match name {
+                Benchmark::Datapath => print_report(&bench::datapath::run(progress)?, json)?,
+                Benchmark::Policy => print_report(&bench::policy::run(progress)?, json)?,
+            }
         }
         Command::Down => say(if Lab::stop()? {
             "The lab is down."
@@ -180,6 +180,15 @@ fn run(command: Command) -> Result<()> {
 /// Prints a line. A reader that has gone away does not stop the work halfway.
 fn say(line: &str) {
     let _ = writeln!(io::stdout(), "{line}");
+}
+
+fn print_report(report: &(impl Display + Serialize), json: bool) -> Result<()> {
+    say(&if json {
+        serde_json::to_string_pretty(report)?
+    } else {
+        report.to_string()
+    });
+    Ok(())
 }
 
 fn up(flags: Up) -> Result<()> {

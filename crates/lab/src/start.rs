@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::thread;
 
-use crate::agent::Agents;
+use crate::component::Components;
 use crate::namespace::finish;
 use crate::pki::Authority;
 use crate::site::Site;
 use crate::wait::PATIENCE;
 use crate::{Error, Host, Lab, Network, Node, Options, Result};
-use crate::{chart, control_plane, files, image, node, reference, tools, underlay, wait_for};
+use crate::{
+    chart, control_plane, controller, files, image, node, reference, tools, underlay, wait_for,
+};
 
 pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);
 
@@ -92,7 +94,11 @@ fn bring_up(lab: &Lab, progress: Progress) -> Result<()> {
     wait_for("the default ServiceAccount", PATIENCE, || {
         lab.kubectl().run(["get", "serviceaccount", "default"])
     })?;
-    progress("Every Node is Ready");
+    progress(if seine {
+        "Every Node is Ready, and the controllers serve"
+    } else {
+        "Every Node is Ready"
+    });
     Ok(())
 }
 
@@ -121,26 +127,46 @@ fn in_parallel(nodes: &[Node], work: impl Fn(Node) -> Result<()> + Sync) -> Resu
     })
 }
 
-/// Waits for every Node and agent. In a `new` cluster, an agent that keeps failing ends the wait.
+/// Waits for every Node, agent and controller. In a `new` cluster, one that keeps failing ends
+/// the wait.
 pub fn wait_ready(lab: &Lab, new: bool) -> Result<()> {
+    if lab.options.network == Network::Seine {
+        wait_for_seine(lab, new)?;
+    }
     let nodes = lab.nodes();
     wait_for("the Nodes to be Ready", PATIENCE, || {
-        if lab.options.network == Network::Seine {
-            let agents = Agents::fetch(lab)?;
-            if new && agents.all.iter().any(|agent| agent.hopeless()) {
-                return Ok(Err(Error::Failed("Seine's agent does not start".into())));
-            }
-            if let Some(why) = nodes.iter().find_map(|&node| agents.unready(lab, node)) {
-                return Err(Error::Failed(why));
-            }
-        }
         let names = nodes.iter().map(Node::to_string);
         let mut objects = lab.kubectl().items(["get", "nodes"])?;
         objects.retain(|object| names.clone().any(|name| object["metadata"]["name"] == name));
         match objects.iter().find_map(node::unready) {
             Some(why) => Err(Error::Failed(why)),
-            None => Ok(Ok(())),
+            None => Ok(()),
         }
+    })
+}
+
+fn wait_for_seine(lab: &Lab, new: bool) -> Result<()> {
+    let has_policies = chart::has_policies(&chart::installed_values(lab)?);
+    wait_for("Seine to be ready", PATIENCE, || {
+        let components = Components::fetch(lab)?;
+        if let Some(failed) = components
+            .instances
+            .iter()
+            .find(|one| new && one.hopeless())
+        {
+            let why = format!("Seine's {} does not start", failed.component);
+            return Ok(Err(Error::Failed(why)));
+        }
+        if let Some(why) = components.unready(lab) {
+            return Err(Error::Failed(why));
+        }
+        if components.replicas > 0 {
+            controller::check_serving(lab, &components)?;
+            if has_policies {
+                controller::check_admission(lab)?;
+            }
+        }
+        Ok(Ok(()))
     })?
 }
 
@@ -148,15 +174,15 @@ pub fn wait_ready(lab: &Lab, new: bool) -> Result<()> {
 pub fn diagnose(lab: &Lab, error: &Error) -> String {
     let first_node = lab.machine(Node(1));
     let mut logs = lab.machine(Host::ControlPlane).crash_logs() + &first_node.crash_logs();
-    if logs.is_empty() {
-        logs.extend(
-            Agents::fetch(lab)
-                .ok()
-                .and_then(|agents| agents.explain(lab)),
-        );
+    if !logs.is_empty() {
+        return logs;
     }
-    if logs.is_empty() && matches!(error, Error::Timeout { .. }) {
-        logs = lab.machine(Host::ControlPlane).log("kube-apiserver") + &first_node.log("kubelet");
+    let components = Components::fetch(lab).unwrap_or_default();
+    logs = components.explain(lab);
+    // Where none of Seine's Pods is at fault, the cluster itself may be.
+    if components.instances.iter().all(|one| one.ready) && matches!(error, Error::Timeout { .. }) {
+        logs +=
+            &(lab.machine(Host::ControlPlane).log("kube-apiserver") + &first_node.log("kubelet"));
     }
     logs
 }

@@ -12,7 +12,7 @@ use crate::{Error, Lab, Namespace, Node, Result, wait_for};
 /// Deletes its namespace when dropped.
 pub struct Workload<'a> {
     lab: &'a Lab,
-    namespace: String,
+    pub namespace: String,
 }
 
 pub struct PodSpec<'a> {
@@ -49,13 +49,13 @@ impl<'a> Workload<'a> {
         Ok(workload)
     }
 
-    fn get(&self, what: &str) -> Result<Value> {
+    pub fn get(&self, what: &str) -> Result<Value> {
         self.lab
             .kubectl()
             .json(["get", "--namespace", &self.namespace, what])
     }
 
-    fn create(&self, object: &Value) -> Result<Value> {
+    pub fn create(&self, object: &Value) -> Result<Value> {
         let create = [
             "create",
             "--namespace",

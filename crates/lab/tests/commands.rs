@@ -112,7 +112,9 @@ fn the_commands_work_outside_the_checkout() -> Outcome {
     );
     let tour = lab.run(&["tour"])?;
     assert!(
-        tour.contains("ClusterIP") && tour.lines().all(|line| line.starts_with("ok")),
+        tour.contains("ClusterIP")
+            && tour.contains("Policy blocks")
+            && tour.lines().all(|line| line.starts_with("ok")),
         "{tour}"
     );
     streams_and_exit_status_pass_through(&lab)?;

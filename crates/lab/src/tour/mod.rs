@@ -3,6 +3,7 @@
 //! Clients and servers are real sockets in the network namespaces of real Pods.
 
 mod echo;
+mod policy;
 mod restart;
 
 use std::collections::BTreeMap;
@@ -108,6 +109,13 @@ pub fn run(lab: &Lab, say: impl Fn(&str)) -> Result<()> {
         steady = web[0];
     } else {
         tour.skip("Services", "Seine's proxy and kube-proxy are both off");
+    }
+    if lab.options.network == Network::Reference {
+        tour.skip("Policy", "the reference network has none");
+    } else if !chart::has_policies(&tour.values) {
+        tour.skip("Policy", "the AntreaPolicy gate is off");
+    } else {
+        policy::show(&tour, &workload, &near, &far)?;
     }
     match lab.options.network {
         Network::Seine => tour.step("Killing the agent", || {

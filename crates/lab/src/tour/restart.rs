@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 
 use super::echo::{self, PORT, TIMEOUT};
-use crate::agent::Agents;
+use crate::component::Components;
 use crate::error::Context;
 use crate::namespace::finish;
 use crate::wait::PATIENCE;
@@ -50,13 +50,15 @@ pub fn under_traffic(lab: &Lab, client: &Pod, peer: &Pod, service: IpAddr) -> Re
 }
 
 fn replace_agent(lab: &Lab, node: Node) -> Result<Duration> {
-    let restarts = Agents::fetch(lab)?.on(node).map(|agent| agent.restarts);
+    let restarts = Components::fetch(lab)?
+        .agent_on(node)
+        .map(|agent| agent.restarts);
     let start = Instant::now();
     kill(lab.agent_pid(node)?, Signal::SIGKILL).could_not("kill the agent")?;
     wait_for(
         "the agent to come back",
         PATIENCE,
-        || match Agents::fetch(lab)?.on(node) {
+        || match Components::fetch(lab)?.agent_on(node) {
             Some(agent) if agent.ready && Some(agent.restarts) > restarts => Ok(start.elapsed()),
             _ => Err(Error::Failed("it is not ready".into())),
         },

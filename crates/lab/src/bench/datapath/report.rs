@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::load::Measure;
+use crate::bench::load::Measure;
+use crate::bench::series::Series;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Carrier {
@@ -62,38 +63,6 @@ struct Row {
     seine_to_reference: Series,
 }
 
-#[derive(Debug, Serialize)]
-struct Series {
-    median: f64,
-    /// The range of the middle half of the rounds, as a share of the median.
-    spread: f64,
-    rounds: Vec<f64>,
-}
-
-impl Series {
-    fn of(rounds: &[f64]) -> Self {
-        let mut sorted = rounds.to_vec();
-        sorted.sort_by(f64::total_cmp);
-        let quartile = |n: usize| sorted[(sorted.len() - 1) * n / 4];
-        Self {
-            median: quartile(2),
-            spread: (quartile(3) - quartile(1)) / quartile(2),
-            rounds: rounds.to_vec(),
-        }
-    }
-
-    /// Divides round by round, which cancels what slowed a whole round.
-    fn ratio(above: &[f64], below: &[f64]) -> Self {
-        Self::of(
-            &above
-                .iter()
-                .zip(below)
-                .map(|(a, b)| a / b)
-                .collect::<Vec<_>>(),
-        )
-    }
-}
-
 impl Samples {
     pub fn push(&mut self, measure: Measure, carrier: Carrier, route: Option<Route>, rate: f64) {
         self.0
@@ -137,17 +106,10 @@ impl Display for Report {
                 Measure::Connections => ("Connection rate", "thousand a second", 1e3),
                 Measure::Throughput => ("Throughput", "Gbit/s", 1e9),
             };
-            let cell = |series: &Series, scale: f64| {
-                format!(
-                    "{:.2} ±{:>2.0}%",
-                    series.median / scale,
-                    series.spread * 50.0
-                )
-            };
             writeln!(
                 f,
                 "{title}, {unit}. A bare veth pair: {}",
-                cell(&rows[0].veth, scale)
+                rows[0].veth.cell(scale)
             )?;
             writeln!(
                 f,
@@ -159,11 +121,11 @@ impl Display for Report {
                     f,
                     "  {:<20}{:>13}{:>13}{:>12.2}{:>16.2}{:>17}",
                     row.route,
-                    cell(&row.seine, scale),
-                    cell(&row.reference, scale),
+                    row.seine.cell(scale),
+                    row.reference.cell(scale),
                     row.seine_to_veth.median,
                     row.reference_to_veth.median,
-                    cell(&row.seine_to_reference, 1.0),
+                    row.seine_to_reference.cell(1.0),
                 )?;
             }
             writeln!(f)?;
@@ -187,12 +149,6 @@ impl Display for Report {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn one_wild_round_moves_neither_median_nor_spread() {
-        let series = Series::of(&[11.0, 1000.0, 9.0, 10.0, 8.0]);
-        assert_eq!((series.median, series.spread), (10.0, 0.2));
-    }
 
     #[test]
     fn a_slow_round_cancels_out_of_the_ratios() {

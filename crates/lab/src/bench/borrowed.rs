@@ -1,0 +1,49 @@
+//! The clusters that a benchmark runs on.
+
+use crate::site::{Lock, Site};
+use crate::{Error, Lab, Options, Result, start};
+
+/// The clusters started for this run, which are removed when it ends.
+#[derive(Default)]
+pub struct Borrowed(Vec<Site>);
+
+impl Borrowed {
+    /// The running lab, or else a new one, with Seine on at least this many Nodes. The caller
+    /// holds the lock.
+    pub fn lab(&mut self, nodes: u8, progress: impl Fn(&str)) -> Result<Lab> {
+        let lab = match Lab::open() {
+            Err(Error::NotRunning) => {
+                progress("Starting a lab");
+                let options = Options {
+                    nodes,
+                    ..Options::default()
+                };
+                self.start(Site::Main, &options)?
+            }
+            lab => lab?,
+        };
+        lab.require_seine()?;
+        if lab.nodes().len() < nodes.into() {
+            return Err(Error::Invalid(format!(
+                "the benchmark needs a lab with {nodes} Nodes or more"
+            )));
+        }
+        Ok(lab)
+    }
+
+    pub fn start(&mut self, site: Site, options: &Options) -> Result<Lab> {
+        let lab = start::start(site, options, &|_| ())?;
+        self.0.push(site);
+        Ok(lab)
+    }
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        for site in &self.0 {
+            if let Err(error) = Lock::wait().and_then(|_lock| site.destroy()) {
+                eprintln!("{error}; run `seine-lab down`");
+            }
+        }
+    }
+}
