@@ -30,7 +30,9 @@ pub enum Input {
     Policy(PolicyName, Option<PolicySpec>),
     /// The addresses that a Node's agent says it has given to Pods. None means that a Pod's sandbox
     /// is gone. It is believed about that Node's Pods and Pod CIDRs only, and there it overrides
-    /// [`Pod::addresses`]: of that Pod, and of any other that still shows the address.
+    /// [`Pod::addresses`]: of that Pod, and of any other that still shows the address. It
+    /// takes the address from those even while its own Pod is unknown. It outlasts its Node's
+    /// object, without effect, until an empty and complete one removes it.
     Attachments {
         node: Name,
         /// The Node has no others.
@@ -59,7 +61,7 @@ pub struct Pod {
     /// In ascending order.
     pub ports: Arc<[NamedPort]>,
     /// Of Pods whose status shows one address, it belongs to one that is not terminating, then to
-    /// the one created last.
+    /// the one created last, then to the greater id.
     pub terminating: bool,
     /// Seconds since 1970.
     pub created: i64,

@@ -18,6 +18,10 @@ pub const DEFAULT_TIERS: [(&str, u8); 6] = [
     (TIER_BASELINE, 253),
 ];
 
+/// The key in the id of a Kubernetes policy's isolation rule. Its other rules have their index
+/// among those of their direction, and any other policy's have their name.
+pub const ISOLATION_KEY: &str = "isolation";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PolicySpec {
     pub id: PolicyId,
@@ -105,7 +109,8 @@ pub enum Peer {
     /// `namespaces.match: Self`: these Pods, in the Namespace of the Pod that the rule is applied to.
     SameNamespace(Selector),
     /// `namespaces.sameLabels`: these Pods, in the Namespaces that have the same values for all of
-    /// `keys` as that of the Pod that the rule is applied to. Where it lacks one, no Pod.
+    /// `keys` as that of the Pod that the rule is applied to. Where it lacks one, no Pod;
+    /// the rule's other peers and the policy's other rules still apply there.
     SameLabels {
         keys: Box<[Name]>,
         pods: Selector,

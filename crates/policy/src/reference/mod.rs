@@ -1,0 +1,103 @@
+//! What policy means, said as plainly as possible: every rule is read afresh for every connection.
+//!
+//! The index and the datapaths are tested against this, so it shares no logic with them beyond
+//! [`crate::Selector::matches`].
+
+mod objects;
+mod rules;
+
+use std::net::SocketAddr;
+
+use seine_model::policy::{Action, Direction, Log, PodId, PolicyName, Rank, RuleId};
+
+use crate::Name;
+pub use objects::Cluster;
+
+/// The first packet of a connection. Ports count only in TCP, UDP and SCTP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Connection {
+    /// The Pod that opens it, whose egress rules apply. As a peer, a Pod is known by address alone.
+    pub from: Option<PodId>,
+    /// The Pod that receives it, whose ingress rules apply.
+    pub to: Option<PodId>,
+    /// As in the IP header.
+    pub protocol: u8,
+    pub source: SocketAddr,
+    /// The destination before Service translation.
+    pub dialled: SocketAddr,
+    /// The destination after it.
+    pub destination: SocketAddr,
+    /// These two count only in ICMP over IPv4 and ICMPv6 over IPv6.
+    pub icmp_type: u8,
+    pub icmp_code: u8,
+}
+
+/// Each side is judged as if the connection got that far.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Judgement {
+    pub egress: Verdict,
+    pub ingress: Verdict,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Verdict {
+    /// The Pass that skipped the remaining Tiers.
+    pub passed: Option<Match>,
+    /// Never a Pass. `None` allows the connection.
+    pub decided: Option<Match>,
+}
+
+/// A rule that matches a connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Match {
+    pub policy: PolicyName,
+    pub id: RuleId,
+    pub name: Option<Name>,
+    pub rank: Rank,
+    /// As it is enforced: a defective Pass is a Drop.
+    pub action: Action,
+    pub log: Option<Log>,
+}
+
+impl Judgement {
+    /// What becomes of the connection: Allow, Drop or Reject.
+    pub fn action(&self) -> Action {
+        match self.egress.action() {
+            Action::Allow => self.ingress.action(),
+            refusal => refusal,
+        }
+    }
+}
+
+impl Verdict {
+    /// Allow, Drop or Reject.
+    pub fn action(&self) -> Action {
+        let decided = self.decided.as_ref();
+        decided.map_or(Action::Allow, |rule| rule.action)
+    }
+}
+
+impl Cluster {
+    pub fn judge(&self, connection: &Connection) -> Judgement {
+        Judgement {
+            egress: self.verdict(connection, Direction::Egress),
+            ingress: self.verdict(connection, Direction::Ingress),
+        }
+    }
+
+    fn verdict(&self, connection: &Connection, direction: Direction) -> Verdict {
+        let mut matches = rules::matching(self, connection, direction);
+        matches.sort_by_key(|rule| (rule.rank, rule.action, rule.id));
+        let mut matches = matches.into_iter();
+        match matches.next() {
+            Some(pass) if pass.action == Action::Pass => Verdict {
+                passed: Some(pass),
+                decided: matches.find(|rule| !matches!(rule.rank, Rank::Tiered { .. })),
+            },
+            decided => Verdict {
+                passed: None,
+                decided,
+            },
+        }
+    }
+}
