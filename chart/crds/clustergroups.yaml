@@ -199,7 +199,9 @@ spec:
         x-kubernetes-validations:
         - message: "a group cannot be its own child: remove its name from childGroups"
           optionalOldSelf: true
-          rule: "!(has(self.spec) && has(self.spec.childGroups) && self.metadata.name in self.spec.childGroups) || oldSelf.hasValue() && has(oldSelf.value().spec) && has(oldSelf.value().spec.childGroups) && self.metadata.name in oldSelf.value().spec.childGroups"
+          rule: >-
+            oldSelf.hasValue() || !has(self.spec) || !has(self.spec.childGroups) ||
+            !(self.metadata.name in self.spec.childGroups)
     served: true
     storage: true
     subresources:

@@ -238,8 +238,8 @@ spec:
                             type: integer
                         type: object
                         x-kubernetes-validations:
-                        - message: "endPort needs port: set it to the first port of the range"
-                          rule: "has(self.endPort) ? has(self.port) : true"
+                        - message: "endPort needs a number in port that is not above it: set that to the first port of the range"
+                          rule: "has(self.endPort) ? has(self.port) && self.port <= self.endPort : true"
                         - message: "sourceEndPort needs a sourcePort that is not above it: set that to the first port of the range"
                           rule: "has(self.sourceEndPort) ? has(self.sourcePort) && self.sourcePort <= self.sourceEndPort : true"
                       type: array
@@ -729,8 +729,8 @@ spec:
                             type: integer
                         type: object
                         x-kubernetes-validations:
-                        - message: "endPort needs port: set it to the first port of the range"
-                          rule: "has(self.endPort) ? has(self.port) : true"
+                        - message: "endPort needs a number in port that is not above it: set that to the first port of the range"
+                          rule: "has(self.endPort) ? has(self.port) && self.port <= self.endPort : true"
                         - message: "sourceEndPort needs a sourcePort that is not above it: set that to the first port of the range"
                           rule: "has(self.sourceEndPort) ? has(self.sourcePort) && self.sourcePort <= self.sourceEndPort : true"
                       type: array

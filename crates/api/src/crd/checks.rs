@@ -61,8 +61,9 @@ pub fn policy(schema: &mut Value) {
         check(
             schema,
             place,
-            "has(self.endPort) ? has(self.port) : true",
-            "endPort needs port: set it to the first port of the range",
+            // A named port breaks it by a type error: a test of the type is over the budget.
+            "has(self.endPort) ? has(self.port) && self.port <= self.endPort : true",
+            "endPort needs a number in port that is not above it: set that to the first port of the range",
         );
         check(
             schema,
@@ -174,20 +175,12 @@ pub fn group(schema: &mut Value) {
         "Seine does not support externalEntitySelector yet: select the addresses with ipBlocks",
     );
     block(schema, "spec.ipBlocks[]");
-    let own_child = |group| {
-        format!(
-            "has({group}.spec) && has({group}.spec.childGroups)
-            && self.metadata.name in {group}.spec.childGroups"
-        )
-    };
+    // On creation only: searching the old list as well is over the budget.
     check(
         schema,
         "",
-        &format!(
-            "!({}) || oldSelf.hasValue() && {}",
-            own_child("self"),
-            own_child("oldSelf.value()")
-        ),
+        "oldSelf.hasValue() || !has(self.spec) || !has(self.spec.childGroups)
+        || !(self.metadata.name in self.spec.childGroups)",
         "a group cannot be its own child: remove its name from childGroups",
     )["optionalOldSelf"] = true.into();
 }
