@@ -40,7 +40,7 @@ pub enum Outcome {
 pub struct Progress {
     /// Its sources have said that the wanted rows are complete.
     pub in_sync: bool,
-    /// It has been compared with the kernel, and every row tried, at least once.
+    /// It has been compared with the kernel, unless it is written piecemeal, and every row tried.
     pub caught_up: bool,
     pub wanted: usize,
     /// Rows that wait for a write, the failed ones included.
@@ -71,13 +71,15 @@ impl Retry {
 enum Resync {
     #[default]
     Wanted,
-    Failed(Retry),
+    Failed(Retry, WriteError),
     Done,
 }
 
 #[derive(Debug, Default)]
 struct Backlog {
     in_sync: bool,
+    /// Whether rows are written although the kind is not in sync.
+    piecemeal: bool,
     /// Whether the first resync has begun.
     compared: bool,
     caught_up: bool,
@@ -85,7 +87,7 @@ struct Backlog {
     /// Rows to write as soon as they fit in a batch.
     queued: BTreeSet<RowKey>,
     /// Rows whose last write failed.
-    failed: BTreeMap<RowKey, Retry>,
+    failed: BTreeMap<RowKey, (Retry, WriteError)>,
     /// Where a full batch ended. The next goes on from there, so that busy rows starve no others.
     resume: Option<RowKey>,
 }
@@ -117,8 +119,8 @@ impl Backlog {
     }
 
     fn retries(&self, now: Instant) -> impl Iterator<Item = RowKey> {
-        let due = move |(row, retry): (&RowKey, &Retry)| (retry.due <= now).then_some(*row);
-        self.failed.iter().filter_map(due)
+        let failed = self.failed.iter();
+        failed.filter_map(move |(row, (retry, _))| (retry.due <= now).then_some(*row))
     }
 }
 
@@ -139,7 +141,8 @@ impl Reconciler {
         let row = update.key();
         // The first resync finds what differs, so a restart does not write again what is right. The
         // Node's row is written in any case, because the others wait for that.
-        let left_to_resync = !self.backlog(row.kind()).compared && row != RowKey::Node;
+        let backlog = self.backlog(row.kind());
+        let left_to_resync = !backlog.compared && !backlog.piecemeal && row != RowKey::Node;
         if self.state.update(update) && !left_to_resync {
             self.rewrite(row);
         }
@@ -153,6 +156,12 @@ impl Reconciler {
     /// Declares the wanted rows of a kind complete. Until then none is written or removed.
     pub fn mark_in_sync(&mut self, kind: Kind) {
         self.backlog_mut(kind).in_sync = true;
+    }
+
+    /// Has later updates of a kind written while it is not in sync. The kernel's other rows of that
+    /// kind stay as they are until it is.
+    pub fn write_piecemeal(&mut self, kind: Kind) {
+        self.backlog_mut(kind).piecemeal = true;
     }
 
     /// Has a kind compared with the kernel in the next pass.
@@ -178,16 +187,27 @@ impl Reconciler {
         }
     }
 
+    /// The rows whose last write failed, or why the kind as a whole could not be resynced. `None`
+    /// while the kind is held back.
+    pub fn failures(&self, kind: Kind) -> Option<Result<BTreeMap<RowKey, WriteError>, WriteError>> {
+        let backlog = self.backlog(kind);
+        let failed = backlog.failed.iter();
+        self.may_write(kind).then(|| match &backlog.resync {
+            Resync::Failed(_, error) => Err(error.clone()),
+            _ => Ok(failed.map(|(row, (_, why))| (*row, why.clone())).collect()),
+        })
+    }
+
     /// When [`Self::pass`] next has work, if nothing else is updated.
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
         let due = |backlog: &Backlog| {
             let resync = match backlog.resync {
-                Resync::Wanted => Some(now),
-                Resync::Failed(retry) => Some(retry.due),
+                Resync::Wanted => backlog.in_sync.then_some(now),
+                Resync::Failed(retry, _) => Some(retry.due),
                 Resync::Done => None,
             };
             let queued = (!backlog.queued.is_empty()).then_some(now);
-            let retries = backlog.failed.values().map(|retry| retry.due);
+            let retries = backlog.failed.values().map(|(retry, _)| retry.due);
             retries.chain(resync).chain(queued).min()
         };
         let open = Kind::ALL.into_iter().filter(|kind| self.may_write(*kind));
@@ -204,14 +224,15 @@ impl Reconciler {
             outcomes.extend(self.compare(kind, writers, now));
             self.write(kind, writers, now, &mut outcomes);
             let backlog = self.backlog_mut(kind);
-            backlog.caught_up |=
-                matches!(backlog.resync, Resync::Done) && backlog.queued.is_empty();
+            let compared = matches!(backlog.resync, Resync::Done) || !backlog.in_sync;
+            backlog.caught_up |= compared && backlog.queued.is_empty();
         }
         outcomes
     }
 
     fn may_write(&self, kind: Kind) -> bool {
-        self.backlog(kind).in_sync
+        let backlog = self.backlog(kind);
+        (backlog.in_sync || backlog.piecemeal)
             && match kind {
                 Kind::Node => self.state.node.is_some(),
                 _ => self.node_written,
@@ -219,10 +240,13 @@ impl Reconciler {
     }
 
     fn compare(&mut self, kind: Kind, writers: &mut Writers<'_>, now: Instant) -> Option<Outcome> {
-        let last = match self.backlog(kind).resync {
-            Resync::Wanted => None,
-            Resync::Failed(retry) if retry.due <= now => Some(retry),
-            Resync::Failed(_) | Resync::Done => return None,
+        let backlog = self.backlog(kind);
+        // Policy is written only on top of a resync, so a change to it is a reason to try again.
+        let urged = kind == Kind::Policy && !backlog.queued.is_empty();
+        let last = match backlog.resync {
+            Resync::Wanted if backlog.in_sync => None,
+            Resync::Failed(retry, _) if urged || retry.due <= now => Some(retry),
+            _ => return None,
         };
         let results = [
             writers.datapath.resync(&self.state, kind),
@@ -241,7 +265,7 @@ impl Reconciler {
                 ),
                 Err(error) => {
                     let retry = Retry::after(last, now);
-                    backlog.resync = Resync::Failed(retry);
+                    backlog.resync = Resync::Failed(retry, error.clone());
                     outcome = Some(Outcome::ResyncFailed {
                         kind,
                         error,
@@ -249,6 +273,11 @@ impl Reconciler {
                     });
                 }
             }
+        }
+        if kind == Kind::Policy && outcome.is_some() {
+            // A few rows on top of unknown others could allow too much. The next resync finds them.
+            backlog.queued.clear();
+            backlog.failed.clear();
         }
         outcome
     }
@@ -277,10 +306,10 @@ impl Reconciler {
 
         for row in batch {
             let failed = &mut self.backlog_mut(kind).failed;
-            let last = failed.remove(&row);
+            let last = failed.remove(&row).map(|(retry, _)| retry);
             if let Some(error) = errors.remove(&row) {
                 let retry = Retry::after(last, now);
-                failed.insert(row, retry);
+                failed.insert(row, (retry, error.clone()));
                 outcomes.push(Outcome::Failed {
                     failure: Failure { row, error },
                     attempts: retry.attempts,

@@ -17,6 +17,7 @@ struct Table {
     name: &'static str,
     rows: DesiredState,
     refusing: BTreeSet<RowKey>,
+    unreadable: bool,
     journal: Journal,
 }
 
@@ -69,6 +70,9 @@ impl Writer for Table {
     }
 
     fn resync(&mut self, state: &DesiredState, kind: Kind) -> Result<Vec<RowKey>, WriteError> {
+        if self.unreadable {
+            return Err(io::Error::other("unreadable").into());
+        }
         let differs =
             |key: &RowKey| key.kind() == kind && row_of(state, *key) != row_of(&self.rows, *key);
         Ok(keys(state)
@@ -93,6 +97,7 @@ impl Bed {
             name,
             rows: DesiredState::default(),
             refusing: BTreeSet::new(),
+            unreadable: false,
             journal: journal.clone(),
         };
         Self {
@@ -190,6 +195,45 @@ fn a_row_goes_to_the_host_first_and_leaves_it_last() {
     assert_eq!(bed.pass(), [("host", row), ("datapath", row)]);
     bed.reconciler.update(pod(1, None));
     assert_eq!(bed.pass(), [("datapath", row), ("host", row)]);
+}
+
+fn subject(number: u8) -> Update {
+    Update::Subject(PodLink::new([number; 5]), Some(policy::Subject::Isolated))
+}
+
+#[test]
+fn rows_written_piecemeal_leave_the_others_until_the_kind_is_in_sync() {
+    let mut bed = Bed::new();
+    bed.datapath.rows.update(subject(1));
+    bed.start(&[Kind::Node]);
+    bed.reconciler.write_piecemeal(Kind::Policy);
+    bed.reconciler.update(subject(2));
+    bed.pass();
+    assert_eq!(bed.datapath.rows.policy.subjects.len(), 2);
+    assert!(bed.reconciler.progress(Kind::Policy).caught_up);
+    assert_eq!(bed.reconciler.next_due(bed.now), None);
+
+    bed.reconciler.mark_in_sync(Kind::Policy);
+    bed.pass();
+    assert_eq!(bed.datapath.rows.policy, bed.reconciler.state().policy);
+}
+
+#[test]
+fn no_policy_row_is_written_until_a_resync_has_succeeded() {
+    let mut bed = Bed::running();
+    bed.datapath.unreadable = true;
+    bed.reconciler.resync(Kind::Policy);
+    bed.reconciler.update(subject(1));
+    assert_eq!(bed.pass(), []);
+    assert!(bed.reconciler.failures(Kind::Policy).unwrap().is_err());
+    assert!(bed.reconciler.next_due(bed.now).unwrap() > bed.now);
+
+    bed.datapath.unreadable = false;
+    bed.reconciler.update(subject(2));
+    bed.pass();
+    assert_eq!(bed.datapath.rows.policy.subjects.len(), 2);
+    let failures = bed.reconciler.failures(Kind::Policy);
+    assert!(failures.unwrap().unwrap().is_empty());
 }
 
 #[test]
