@@ -1,6 +1,7 @@
 //! What stops the agent. The network that it has set up keeps running.
 
 use std::io;
+use std::path::PathBuf;
 
 use seine_model::WriteError;
 
@@ -13,6 +14,10 @@ pub enum Error {
     Client(#[source] Box<dyn std::error::Error + Send + Sync>),
     #[error("cannot listen on apiPort {port}; is Antrea's agent or another Seine agent running?")]
     Listen { port: u16, source: io::Error },
+    #[error("cannot listen on {}", path.display())]
+    QuerySocket { path: PathBuf, source: io::Error },
+    #[error("cannot read the datapath's events: {0}")]
+    Events(WriteError),
     #[error("cannot start the agent's threads")]
     Process(#[source] io::Error),
     #[error("the {0} thread stopped")]

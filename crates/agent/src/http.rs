@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, StreamExt};
@@ -19,7 +20,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::readiness::Readiness;
 use crate::reconcile::Rows;
-use crate::{Error, metrics};
+use crate::{Error, metrics, policy};
 
 /// From other hosts and from Pods. They cannot crowd out the kubelet's probes, which use loopback.
 const REMOTE_CONNECTIONS: usize = 64;
@@ -31,6 +32,7 @@ pub struct Routes {
     pub readiness: Readiness,
     /// `None` turns `/metrics` off.
     pub metrics: Option<Rows>,
+    pub policy: Arc<policy::Feature>,
 }
 
 /// Listens on every address, of both families where the kernel has IPv6.
@@ -99,7 +101,7 @@ impl Routes {
                     format!("waiting for {}\n", waits.join("; ")),
                 ),
             },
-            ("/metrics", Some(rows)) => match scrape(rows).await {
+            ("/metrics", Some(rows)) => match scrape(rows, &self.policy).await {
                 Ok(page) => response(StatusCode::OK, metrics::CONTENT_TYPE, page.into()),
                 Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
             },
@@ -108,10 +110,16 @@ impl Routes {
     }
 }
 
-async fn scrape(rows: &Rows) -> Result<String, WriteError> {
+async fn scrape(rows: &Rows, policy: &policy::Feature) -> Result<String, WriteError> {
     let counters = rows.counters().await?;
     let progress = *rows.progress().borrow();
-    Ok(metrics::Snapshot { counters, progress }.render()?)
+    let policy = policy.figures();
+    Ok(metrics::Snapshot {
+        counters,
+        progress,
+        policy,
+    }
+    .render()?)
 }
 
 fn text(status: StatusCode, body: impl Into<Bytes>) -> Response<Full<Bytes>> {

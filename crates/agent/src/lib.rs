@@ -5,19 +5,24 @@ mod cni;
 mod error;
 mod file;
 mod http;
+mod link;
 mod metrics;
 mod peers;
+mod policy;
 mod proxy;
+pub mod query;
 mod readiness;
 mod reconcile;
+mod saved;
 
 use std::convert::Infallible;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use seine_api::config::{AgentConfig, DatapathConfig};
-use seine_datapath::{ConnectionLimits, Datapath};
+use seine_datapath::{ConnectionLimits, Datapath, Events};
 use seine_host::{Host, Monitor, Observer};
 use seine_model::Kind;
 use tokio::signal::unix::{SignalKind, signal};
@@ -25,9 +30,12 @@ use tokio::sync::{oneshot, watch};
 
 pub use crate::error::Error;
 use crate::readiness::Readiness;
-use crate::reconcile::{Loop, Rows};
+use crate::reconcile::{Inbox, Loop, Rows};
+use crate::saved::SavedView;
 
 const BPFFS: &str = "/sys/fs/bpf";
+/// It outlives the agent and, like the kernel's state, not a reboot.
+const RUN_DIR: &str = "/run/seine";
 const MONITOR_RETRY: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug)]
@@ -51,43 +59,57 @@ pub fn run(options: &Options) -> Result<(), Error> {
         .enable_all()
         .build()
         .map_err(Error::Process)?;
+    let (rows, inbox) = reconcile::channel();
+    let saved = SavedView::new(&options.node_name, &options.state_dir, Path::new(RUN_DIR));
+    let fail_open = options.config.policy.fail_open;
+    let policy = Arc::new(policy::Feature::new(fail_open, rows.clone(), saved));
     let result = runtime.block_on(async {
         let mut terminate = signal(SignalKind::terminate()).map_err(Error::Process)?;
         let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Process)?;
         tokio::select! {
-            Err(error) = serve(options) => Err(error),
+            Err(error) = serve(options, rows, inbox, &policy) => Err(error),
             _ = terminate.recv() => Ok(()),
             _ = interrupt.recv() => Ok(()),
         }
     });
+    policy.flush();
     runtime.shutdown_background();
     result
 }
 
-async fn serve(options: &Options) -> Result<Infallible, Error> {
+async fn serve(
+    options: &Options,
+    rows: Rows,
+    inbox: Inbox,
+    policy: &Arc<policy::Feature>,
+) -> Result<Infallible, Error> {
     let config = &options.config;
     let client =
         seine_kubernetes::connect(config.kubeconfig.as_deref(), config.api_server.as_deref())
             .await
             .map_err(Error::Client)?;
     let observer = Observer::open()?;
-    let (rows, inbox) = reconcile::channel();
 
-    // First, because it stops a second agent on this Node before that touches the kernel.
+    // First, because it stops a second agent on this Node before that touches the kernel. It
+    // also names every link to policy, before that can have a view and call its rows complete.
     let cni = cni::Options {
         socket: seine_api::cni::SOCKET.into(),
         state_dir: options.state_dir.clone(),
     };
-    cni::start(&cni, rows.clone(), rows.installed_node(), observer.clone())?;
+    cni::start(&cni, rows.clone(), policy.clone(), observer.clone())?;
     cni::install_binary(&options.cni_bin_dir)?;
     let listener = http::listen(config.api_port)?;
+    let queries = query::server::listen(Path::new(query::SOCKET))?;
 
     let (links_changed, link_changes) = watch::channel(());
     let (monitor, drift_rows) = (Monitor::open()?, rows.clone());
     let drift = spawn("drift", move || {
         report_drift(monitor, &drift_rows, &links_changed)
     })?;
-    let writer = Loop::new(inbox, Host::open()?, open_datapath(&config.datapath)?);
+    let (host, mut datapath) = (Host::open()?, open_datapath(config)?);
+    let events = datapath.events().map_err(Error::Events)?;
+    let enforcer = policy.clone();
+    let writer = Loop::new(inbox, host, datapath, move |now| enforcer.enforced(now));
     let writer = spawn("reconcile", move || writer.run())?;
 
     let (located, location) = watch::channel(None);
@@ -111,8 +133,7 @@ async fn serve(options: &Options) -> Result<Infallible, Error> {
         }
     };
 
-    rows.in_sync(Kind::Policy);
-    let readiness = Readiness::new(rows.progress());
+    let readiness = Readiness::new(rows.progress(), policy.clone());
     let install = async {
         readiness.caught_up().await;
         cni::install_config(&options.cni_conf_dir)?;
@@ -123,6 +144,7 @@ async fn serve(options: &Options) -> Result<Infallible, Error> {
     let routes = http::Routes {
         readiness: readiness.clone(),
         metrics: config.metrics.then(|| rows.clone()),
+        policy: policy.clone(),
     };
 
     tokio::select! {
@@ -130,13 +152,42 @@ async fn serve(options: &Options) -> Result<Infallible, Error> {
         result = writer => result,
         result = install => result,
         never = peers.run(client.clone(), link_changes) => match never {},
+        result = run_policy(options, client.clone(), policy, events) => result,
         never = proxy => match never {},
+        never = query::server::serve(queries, policy) => match never {},
         never = http::serve(listener, routes) => match never {},
     }
 }
 
-fn open_datapath(config: &DatapathConfig) -> Result<Box<dyn Datapath>, Error> {
-    let DatapathConfig::Ebpf(ebpf) = config;
+async fn run_policy(
+    options: &Options,
+    client: kube::Client,
+    policy: &Arc<policy::Feature>,
+    events: Box<dyn Events>,
+) -> Result<Infallible, Error> {
+    let saver = policy.clone();
+    let saver = spawn("save-view", move || Ok(saver.keep_saved()))?;
+    let (logger, folder) = (policy.clone(), options.log_dir.clone());
+    let rotation = options.config.policy.log.clone();
+    let logger = spawn("policy-log", move || {
+        Ok(policy::log::run(&logger, events, &folder, rotation))
+    })?;
+    let controller = link::Options {
+        node_name: &options.node_name,
+        namespace: &options.namespace,
+        token_file: &options.token_file,
+    };
+    let follow =
+        futures::future::join(policy.fall_back(), link::run(client, controller, &**policy));
+    tokio::select! {
+        result = saver => result,
+        result = logger => result,
+        ((), never) = follow => match never {},
+    }
+}
+
+fn open_datapath(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error> {
+    let DatapathConfig::Ebpf(ebpf) = &config.datapath;
     let options = seine_ebpf::Options {
         bpffs: BPFFS.into(),
         connections: ConnectionLimits {
@@ -146,6 +197,8 @@ fn open_datapath(config: &DatapathConfig) -> Result<Box<dyn Datapath>, Error> {
         },
         max_services: ebpf.max_services,
         max_endpoints: ebpf.max_endpoints,
+        max_policy_entries: ebpf.max_policy_entries,
+        log_rate: config.policy.log_rate,
     };
     Ok(Box::new(seine_ebpf::Ebpf::open(&options)?))
 }

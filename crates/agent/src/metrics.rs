@@ -10,6 +10,7 @@ use prometheus_client::registry::Registry;
 use seine_datapath::{Counters, TableUse};
 use seine_model::{Kind, Progress};
 
+use crate::policy::Figures;
 use crate::reconcile::AllProgress;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -18,12 +19,51 @@ pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; cha
 pub struct Snapshot {
     pub counters: Counters,
     pub progress: AllProgress,
+    pub policy: Figures,
 }
 
 impl Snapshot {
     pub fn render(self) -> Result<String, fmt::Error> {
-        let mut registry = Registry::with_prefix("seine");
-        registry.register_collector(Box::new(self));
+        let mut registry = Registry::default();
+        let Figures {
+            policies,
+            ingress_rules,
+            egress_rules,
+            ..
+        } = self.policy;
+        // Under Antrea's names, for the dashboards that its users have.
+        let antrea = registry.sub_registry_with_prefix("antrea_agent");
+        for (name, help, count) in [
+            (
+                "networkpolicy_count",
+                "Policies that apply to this Node's Pods",
+                policies,
+            ),
+            (
+                "ingress_networkpolicy_rule_count",
+                "Ingress rules that apply to this Node's Pods",
+                ingress_rules,
+            ),
+            (
+                "egress_networkpolicy_rule_count",
+                "Egress rules that apply to this Node's Pods",
+                egress_rules,
+            ),
+        ] {
+            antrea.register(name, help, ConstGauge::new(count as i64));
+        }
+        let seine = registry.sub_registry_with_prefix("seine");
+        seine.register(
+            "controller_connected",
+            "Whether a stream from the controller is up",
+            ConstGauge::new(i64::from(self.policy.connected)),
+        );
+        seine.register(
+            "policy_log_lost",
+            "Events that are missing from the policy log",
+            ConstCounter::new(self.counters.events_lost + self.policy.unlogged),
+        );
+        seine.register_collector(Box::new(self));
         let mut page = String::new();
         text::encode(&mut page, &registry)?;
         Ok(page)

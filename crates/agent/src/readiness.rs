@@ -6,20 +6,23 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use seine_model::Kind;
 use tokio::sync::watch;
 
+use crate::policy;
 use crate::reconcile::AllProgress;
 
-/// Once ready, the agent stays so. The loss of the API server or one failing row is no reason for
+/// Once ready, the agent stays so. The loss of the API server or the controller, or one failing row, is no reason for
 /// every agent to turn unready together; those show in the log and the metrics.
 #[derive(Clone)]
 pub struct Readiness {
     progress: watch::Receiver<AllProgress>,
+    policy: Arc<policy::Feature>,
     cni_config: Arc<AtomicBool>,
 }
 
 impl Readiness {
-    pub fn new(progress: watch::Receiver<AllProgress>) -> Self {
+    pub fn new(progress: watch::Receiver<AllProgress>, policy: Arc<policy::Feature>) -> Self {
         Self {
             progress,
+            policy,
             cni_config: Arc::default(),
         }
     }
@@ -43,12 +46,16 @@ impl Readiness {
     /// Empty when ready.
     pub fn waiting_for(&self) -> Vec<String> {
         let mut waits = Vec::new();
-        for (kind, progress) in Kind::ALL.into_iter().zip(*self.progress.borrow()) {
-            if !progress.in_sync {
-                waits.push(source(kind).to_owned());
-            } else if !progress.caught_up {
-                waits.push(format!("{} rows to be written to the kernel", kind.name()));
+        let all = *self.progress.borrow();
+        for (kind, progress) in Kind::ALL.into_iter().zip(all) {
+            if progress.caught_up {
+                continue;
             }
+            waits.push(match (progress.in_sync, kind) {
+                (true, _) => format!("{} rows to be written to the kernel", kind.name()),
+                (false, Kind::Policy) => format!("{}: {}", source(kind), self.policy.outage()),
+                (false, _) => source(kind).to_owned(),
+            });
         }
         if !self.cni_config.load(Ordering::Relaxed) {
             waits.push("the CNI config to be installed".to_owned());
@@ -61,7 +68,7 @@ fn source(kind: Kind) -> &'static str {
     match kind {
         Kind::Node => "this Node's Pod CIDR and address, from the API server",
         Kind::Peer => "the other Nodes, from the API server",
-        Kind::Policy => "this Node's policies, from the controller",
+        Kind::Policy => "this Node's policies",
         Kind::Pod => "the record of this Node's Pods",
         Kind::Service => "Services and EndpointSlices, from the API server",
     }

@@ -1,6 +1,6 @@
 //! The one loop that writes to the kernel, and the handle through which features give it rows.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -24,8 +24,44 @@ pub type AllProgress = [Progress; Kind::ALL.len()];
 
 type Written = mpsc::Sender<Result<(), WriteError>>;
 
+/// Policy rows that take effect together.
+pub struct Transaction {
+    /// Higher than that of the one before.
+    pub number: u64,
+    pub updates: Vec<Update>,
+    /// Whether all wanted rows have now been sent. Until then the kernel's others are left alone.
+    pub in_sync: bool,
+}
+
+/// What has become of the policy rows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Enforcement {
+    /// The transactions up to this number have been tried.
+    pub through: u64,
+    /// The rows that are not in the kernel, or why none can be relied on.
+    pub failures: Result<BTreeMap<RowKey, WriteError>, WriteError>,
+}
+
+impl Default for Enforcement {
+    fn default() -> Self {
+        Self {
+            through: 0,
+            failures: Ok(BTreeMap::new()),
+        }
+    }
+}
+
+impl Enforcement {
+    pub fn failure(&self, row: RowKey) -> Option<&WriteError> {
+        let failures = self.failures.as_ref();
+        failures.map_or_else(Some, |rows| rows.get(&row))
+    }
+}
+
 enum Message {
     Update(Vec<Update>),
+    Policy(Transaction),
+    Expire,
     Write(Update, Written),
     InSync(Kind),
     Resync(Kind),
@@ -79,6 +115,11 @@ impl Rows {
         }
     }
 
+    /// The outcome goes to the observer that [`Loop::new`] was given.
+    pub fn transact(&self, transaction: Transaction) {
+        self.send(Message::Policy(transaction));
+    }
+
     /// Updates a row and blocks until it is in the kernel. One that fails stays wanted.
     pub fn write(&self, update: Update, timeout: Duration) -> Result<(), RowError> {
         let (written, outcome) = mpsc::channel();
@@ -104,6 +145,12 @@ impl Rows {
         counters.await?
     }
 
+    /// As [`Self::counters`], with the open connections counted afresh, which reads them all.
+    pub async fn current_counters(&self) -> Result<Counters, WriteError> {
+        self.send(Message::Expire);
+        self.counters().await
+    }
+
     /// The Node's row as it was last written.
     pub fn installed_node(&self) -> watch::Receiver<Option<NodeNetwork>> {
         self.node.clone()
@@ -125,16 +172,30 @@ pub struct Loop {
     host: Host,
     datapath: Box<dyn Datapath>,
     waiting: HashMap<RowKey, Vec<Written>>,
+    /// The number of the last policy transaction received.
+    transaction: u64,
+    /// As `observer` was last told.
+    enforcement: Enforcement,
+    observer: Box<dyn FnMut(Enforcement) + Send>,
 }
 
 impl Loop {
-    pub fn new(inbox: Inbox, host: Host, datapath: Box<dyn Datapath>) -> Self {
+    /// `observer` runs on the loop's thread, whenever it has news.
+    pub fn new(
+        inbox: Inbox,
+        host: Host,
+        datapath: Box<dyn Datapath>,
+        observer: impl FnMut(Enforcement) + Send + 'static,
+    ) -> Self {
         Self {
             inbox,
             reconciler: Reconciler::default(),
             host,
             datapath,
             waiting: HashMap::new(),
+            transaction: 0,
+            enforcement: Enforcement::default(),
+            observer: Box::new(observer),
         }
     }
 
@@ -143,9 +204,7 @@ impl Loop {
         loop {
             let now = Instant::now();
             if now >= next_expiry {
-                if let Err(error) = self.datapath.expire() {
-                    tracing::warn!(%error, "cannot expire connections");
-                }
+                expire(self.datapath.as_mut());
                 next_expiry = now + EXPIRY_INTERVAL;
             }
             self.receive(
@@ -158,7 +217,11 @@ impl Loop {
                 host: &mut self.host,
                 datapath: self.datapath.as_mut(),
             };
-            for outcome in self.reconciler.pass(&mut writers, Instant::now()) {
+            let mut outcomes = self.reconciler.pass(&mut writers, Instant::now());
+            self.report_enforcement();
+            // A refused transaction fails all its rows for one reason, which is worth one line.
+            outcomes.dedup_by(|a, b| policy_error(a).is_some_and(|a| Some(a) == policy_error(b)));
+            for outcome in outcomes {
                 self.report(outcome)?;
             }
             self.inbox
@@ -183,6 +246,17 @@ impl Loop {
                 Message::Update(updates) => updates
                     .into_iter()
                     .for_each(|update| self.reconciler.update(update)),
+                Message::Policy(transaction) => {
+                    match transaction.in_sync {
+                        true => self.reconciler.mark_in_sync(Kind::Policy),
+                        false => self.reconciler.write_piecemeal(Kind::Policy),
+                    }
+                    for update in transaction.updates {
+                        self.reconciler.update(update);
+                    }
+                    self.transaction = transaction.number;
+                }
+                Message::Expire => expire(self.datapath.as_mut()),
                 Message::Write(update, written) => {
                     let row = update.key();
                     self.reconciler.update(update);
@@ -195,6 +269,19 @@ impl Loop {
             }
         }
         Ok(())
+    }
+
+    /// A pass tries every dirty policy row, so it answers for all the transactions before it.
+    fn report_enforcement(&mut self) {
+        let Some(failures) = self.reconciler.failures(Kind::Policy) else {
+            return;
+        };
+        let through = self.transaction;
+        let now = Enforcement { through, failures };
+        if now != self.enforcement {
+            self.enforcement = now.clone();
+            (self.observer)(now);
+        }
     }
 
     fn report(&mut self, outcome: Outcome) -> Result<(), Error> {
@@ -229,7 +316,7 @@ impl Loop {
                 attempts,
             } => {
                 if attempts.is_power_of_two() {
-                    tracing::warn!(kind = kind.name(), %error, attempts, "cannot read the kernel; will retry");
+                    tracing::warn!(kind = kind.name(), %error, attempts, "cannot resync with the kernel; will retry");
                 }
                 return Ok(());
             }
@@ -239,5 +326,20 @@ impl Loop {
             let _ = written.send(result.clone());
         }
         Ok(())
+    }
+}
+
+fn expire(datapath: &mut dyn Datapath) {
+    if let Err(error) = datapath.expire() {
+        tracing::warn!(%error, "cannot expire connections");
+    }
+}
+
+fn policy_error(outcome: &Outcome) -> Option<&WriteError> {
+    match outcome {
+        Outcome::Failed { failure, .. } if failure.row.kind() == Kind::Policy => {
+            Some(&failure.error)
+        }
+        _ => None,
     }
 }

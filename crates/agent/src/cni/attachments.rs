@@ -1,4 +1,4 @@
-//! ADD, DEL, CHECK, GC and STATUS, as steps on the ledger and on Pod rows.
+//! ADD, DEL, CHECK, GC and STATUS, as steps on the ledger, on Pod rows and on policy.
 //!
 //! The order of the steps is what makes a crash harmless: an address is recorded before a row names
 //! it, and is freed only once that row has left the kernel.
@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -14,15 +14,16 @@ use seine_api::cni::{Address, Attached, Attachment, Code, Error, Reply, Request}
 use seine_host::Observer;
 use seine_model::wiring::PORT_MAC;
 use seine_model::{
-    DualStack, Kind, NodeNetwork, Pod, PodCidr, PodLink, Sandbox, Update, WriteError,
+    DualStack, Kind, NodeNetwork, Pod, PodCidr, PodLink, RowKey, Sandbox, Update, WriteError,
 };
 use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::claims::{Claim, Claims};
-use super::ledger::{Ledger, Links, Owner, Refusal, link_of};
+use super::ledger::{Ledger, Links, Owner, Record, Refusal, link_of};
 use super::server::{Call, Caller};
 use super::store::Store;
+use crate::policy::{self, NotAdmitted};
 use crate::reconcile::{RowError, Rows};
 
 /// For a starting agent to install the Node's row.
@@ -43,6 +44,7 @@ pub struct Attachments {
     /// pass to another sandbox, and a retry of the row would make the veth there.
     namespaces: Mutex<BTreeMap<PodLink, OwnedFd>>,
     rows: Rows,
+    policy: Arc<policy::Feature>,
     node: watch::Receiver<Option<NodeNetwork>>,
     observer: Observer,
 }
@@ -52,7 +54,7 @@ impl Attachments {
     pub fn restore(
         store: Store,
         rows: Rows,
-        node: watch::Receiver<Option<NodeNetwork>>,
+        policy: Arc<policy::Feature>,
         observer: Observer,
     ) -> Result<Self, super::Error> {
         let mut ledger = store.load()?;
@@ -62,11 +64,13 @@ impl Attachments {
         }
         let (running, orphans) = (links.len(), ledger.orphans(&links).len());
         info!(running, orphans, "restored the record of Pods");
-        rows.update(
-            links
-                .keys()
-                .filter_map(|link| Some(row(*link, ledger.get(*link)?.addresses, None))),
-        );
+        for (link, record) in links
+            .keys()
+            .filter_map(|link| Some((*link, ledger.get(*link)?)))
+        {
+            policy.attach(link, record.occupant());
+            rows.update([row(link, record.addresses, None)]);
+        }
         rows.in_sync(Kind::Pod);
         save_if_possible(&store, &ledger);
         Ok(Self {
@@ -75,8 +79,9 @@ impl Attachments {
             claims: Claims::default(),
             reclaiming: Mutex::default(),
             namespaces: Mutex::default(),
+            node: rows.installed_node(),
             rows,
-            node,
+            policy,
             observer,
         })
     }
@@ -133,6 +138,9 @@ impl Attachments {
     fn add(&self, owner: &Owner, netns: OwnedFd, caller: &Caller<'_>) -> Result<Attached, Error> {
         let attachment = &owner.attachment;
         let node = self.node()?;
+        self.policy
+            .admit(owner.pod.as_ref())
+            .map_err(not_admitted)?;
         let claim = self.claim(attachment)?;
         let link = claim.link();
         // A runtime that gives up kills the plugin and sends DEL, which may have overtaken us.
@@ -147,12 +155,19 @@ impl Attachments {
             self.remove(&claim, ROW_TIMEOUT)?;
         }
 
-        let addresses = self.allocate(owner, node.pod_cidrs)?;
+        let record = self.allocate(owner, node.pod_cidrs)?;
+        let addresses = record.addresses;
+        // Until its Subject is in, the link is isolated.
+        let attaching = self.policy.attach(link, record.occupant());
         let sandbox = sandbox(attachment, &netns);
         lock(&self.namespaces).insert(link, netns);
         let written = [Some(sandbox), None]
             .into_iter()
-            .try_for_each(|sandbox| self.write(row(link, addresses, sandbox), ROW_TIMEOUT));
+            .try_for_each(|sandbox| self.write(row(link, addresses, sandbox), ROW_TIMEOUT))
+            .and_then(|()| {
+                let confirmed = self.policy.confirm(&attaching, ROW_TIMEOUT);
+                confirmed.map_err(|error| unwritten(RowKey::Subject(link), error))
+            });
         if let Err(error) = written {
             if let Err(error) = self.remove(&claim, ROW_TIMEOUT) {
                 warn!(%link, %error, "cannot undo a failed ADD; its addresses are held until DEL");
@@ -211,7 +226,9 @@ impl Attachments {
 
     fn status(&self) -> Result<(), Error> {
         let cidrs = self.node()?.pod_cidrs;
-        if lock(&self.ledger).next(cidrs).is_ok() {
+        self.policy.check_admitting().map_err(not_admitted)?;
+        let advice = Default::default();
+        if lock(&self.ledger).next(cidrs, &advice).is_ok() {
             return Ok(());
         }
         // Would an ADD succeed once it had reclaimed the orphans?
@@ -219,45 +236,44 @@ impl Attachments {
         for orphan in ledger.orphans(&self.links()?) {
             ledger.release(orphan);
         }
-        ledger.next(cidrs).map(drop).map_err(refused)
+        ledger.next(cidrs, &advice).map(drop).map_err(refused)
     }
 
-    /// Returns addresses that are recorded in the file.
-    fn allocate(
-        &self,
-        owner: &Owner,
-        cidrs: DualStack<PodCidr>,
-    ) -> Result<DualStack<IpAddr>, Error> {
+    /// Returns a record that is in the file.
+    fn allocate(&self, owner: &Owner, cidrs: DualStack<PodCidr>) -> Result<Record, Error> {
+        let advice = self.policy.address_advice(owner.pod.as_ref());
+        let own = lock(&self.ledger).own_holders(owner, advice.own);
+        self.reclaim(own)?;
         let attempt = || {
             let mut ledger = lock(&self.ledger);
             let mut changed = ledger.clone();
-            let addresses = changed.allocate(owner, cidrs).map_err(refused)?;
+            let record = changed.allocate(owner, cidrs, &advice).map_err(refused)?;
             self.store.save(&changed).map_err(|error| {
                 Error::new(Code::IO, "cannot record the Pod's addresses")
                     .because(WriteError::from(error))
             })?;
             *ledger = changed;
-            Ok::<_, Error>(addresses)
+            Ok::<_, Error>(record)
         };
         match attempt() {
             Err(error) if error.code == Code::RANGE_FULL => {
                 let _reclaiming = lock(&self.reclaiming);
-                self.reclaim()?;
+                let links = self.links()?;
+                let orphans = lock(&self.ledger).orphans(&links);
+                self.reclaim(orphans)?;
                 attempt()
             }
             result => result,
         }
     }
 
-    /// Frees the addresses of sandboxes that went without a DEL.
-    fn reclaim(&self) -> Result<(), Error> {
-        let links = self.links()?;
-        let orphans = lock(&self.ledger).orphans(&links);
-        let mut claims = self.claim_idle(orphans);
+    /// Frees the addresses of those `suspects` whose sandboxes went without a DEL.
+    fn reclaim(&self, suspects: Vec<PodLink>) -> Result<(), Error> {
+        let mut claims = self.claim_idle(suspects);
         if claims.is_empty() {
             return Ok(());
         }
-        // Only a look taken under the claims is proof: an ADD may have finished since the first.
+        // Only a look taken under the claims is proof: an ADD may have finished meanwhile.
         let links = self.links()?;
         claims.retain(|claim| !links.contains_key(&claim.link()));
         if let Err(error) = self.remove_all(claims) {
@@ -284,6 +300,7 @@ impl Attachments {
     fn remove(&self, claim: &Claim<'_>, timeout: Duration) -> Result<(), Error> {
         let link = claim.link();
         self.write(Update::Pod(link, None), timeout)?;
+        self.policy.detach(link);
         lock(&self.namespaces).remove(&link);
         let mut ledger = lock(&self.ledger);
         if let Some(record) = ledger.release(link) {
@@ -298,13 +315,8 @@ impl Attachments {
 
     fn write(&self, update: Update, timeout: Duration) -> Result<(), Error> {
         let row = update.key();
-        self.rows.write(update, timeout).map_err(|error| {
-            let code = match error {
-                RowError::Failed(_) => Code::WRITE_FAILED,
-                RowError::TimedOut => Code::TRY_AGAIN_LATER,
-            };
-            Error::new(code, format!("cannot write {row} to the kernel")).because(error)
-        })
+        let written = self.rows.write(update, timeout);
+        written.map_err(|error| unwritten(row, error))
     }
 
     fn addresses_of(&self, attachment: &Attachment) -> Option<DualStack<IpAddr>> {
@@ -384,9 +396,25 @@ fn attached(link: PodLink, addresses: DualStack<IpAddr>, node: &NodeNetwork) -> 
     }
 }
 
+fn unwritten(row: RowKey, error: RowError) -> Error {
+    let code = match error {
+        RowError::Failed(_) => Code::WRITE_FAILED,
+        RowError::TimedOut => Code::TRY_AGAIN_LATER,
+    };
+    Error::new(code, format!("cannot write {row} to the kernel")).because(error)
+}
+
+fn not_admitted(reason: NotAdmitted) -> Error {
+    Error::new(
+        Code::TRY_AGAIN_LATER,
+        "the Pod's network policies are not known",
+    )
+    .because(reason)
+}
+
 fn refused(refusal: Refusal) -> Error {
     let code = match refusal {
-        Refusal::Full(_) => Code::RANGE_FULL,
+        Refusal::Full(_) | Refusal::Barred(_) => Code::RANGE_FULL,
         Refusal::Taken(_) => Code::ALREADY_ATTACHED,
     };
     Error::new(code, refusal.to_string())

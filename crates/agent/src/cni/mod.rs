@@ -9,11 +9,11 @@ mod store;
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use seine_host::Observer;
-use seine_model::NodeNetwork;
-use tokio::sync::watch;
 
+use crate::policy;
 use crate::reconcile::Rows;
 use attachments::Attachments;
 use server::Server;
@@ -61,14 +61,14 @@ impl Error {
 pub fn start(
     options: &Options,
     rows: Rows,
-    node: watch::Receiver<Option<NodeNetwork>>,
+    policy: Arc<policy::Feature>,
     observer: Observer,
 ) -> Result<(), Error> {
     // The socket comes first, because holding it shows that no other agent is changing the state.
     // Plugins that connect meanwhile wait in its backlog.
     let server = Server::bind(&options.socket)?;
     let store = Store::open(&options.state_dir)?;
-    let attachments = Attachments::restore(store, rows, node, observer)?;
+    let attachments = Attachments::restore(store, rows, policy, observer)?;
     server
         .spawn(move |call| attachments.serve(call))
         .map_err(Error::io("start the thread that serves", &options.socket))

@@ -96,7 +96,9 @@ mod tests {
         let record = ledger.find(&attachment).unwrap();
         assert_eq!(record.addresses.to_string(), "10.244.1.2,fd5e:1::2");
         let cidr: PodCidr = "10.244.1.0/24".parse().unwrap();
-        let next = ledger.next([cidr].into_iter().collect()).unwrap();
+        let next = ledger
+            .next([cidr].into_iter().collect(), &Default::default())
+            .unwrap();
         assert_eq!(next.to_string(), "10.244.1.10");
 
         store.save(&ledger).unwrap();

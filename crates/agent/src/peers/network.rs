@@ -64,7 +64,10 @@ pub fn network(
         tunnel: config.tunnel,
         masquerade: config.masquerade,
         tx_checksum_offload: config.tx_checksum_offload,
-        kube_proxy_cidrs: Vec::new(),
+        kube_proxy_cidrs: match config.proxy {
+            Some(_) => Vec::new(),
+            None => config.service_cidrs.clone(),
+        },
     })
 }
 

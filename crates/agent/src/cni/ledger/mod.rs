@@ -14,6 +14,8 @@ use seine_model::{DualStack, PodCidr, PodLink};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::policy::{AddressAdvice, Identity, Occupant};
+
 /// How many freed addresses are passed over while there are others.
 const RESTING: usize = 128;
 
@@ -35,6 +37,29 @@ pub struct Record {
     pub addresses: DualStack<IpAddr>,
     /// `None` for a link that was adopted from the kernel.
     pub owner: Option<Owner>,
+    /// Higher than that of any other record that the Pod had when this one was made.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    serial: u32,
+}
+
+fn is_zero(number: &u32) -> bool {
+    *number == 0
+}
+
+impl Record {
+    pub fn occupant(&self) -> Occupant {
+        Occupant {
+            pod: match &self.owner {
+                Some(owner) => owner
+                    .pod
+                    .clone()
+                    .map_or(Identity::Nameless, Identity::Named),
+                None => Identity::Lost,
+            },
+            addresses: self.addresses,
+            serial: self.serial,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +73,11 @@ pub struct Owner {
 pub enum Refusal {
     #[error("all {} Pod addresses of {} are in use", .0.capacity(), .0)]
     Full(PodCidr),
+    #[error(
+        "other Nodes know each free address of {0} as another Pod's, and no controller answers to \
+         tell them otherwise"
+    )]
+    Barred(PodCidr),
     #[error("link {0} belongs to another attachment")]
     Taken(PodLink),
 }
@@ -79,22 +109,54 @@ impl Ledger {
         &mut self,
         owner: &Owner,
         cidrs: DualStack<PodCidr>,
-    ) -> Result<DualStack<IpAddr>, Refusal> {
+        advice: &AddressAdvice,
+    ) -> Result<Record, Refusal> {
         let link = link_of(&owner.attachment);
         if self.records.contains_key(&link) {
             return Err(Refusal::Taken(link));
         }
-        let addresses = self.next(cidrs)?;
-        self.last = addresses;
+        let addresses = self.next(cidrs, advice)?;
+        // An address that a Pod gets back is out of turn.
+        let in_turn = addresses
+            .iter()
+            .filter(|taken| advice.own.iter().all(|own| own != *taken));
+        self.last = in_turn.chain(self.last.iter()).collect();
         self.freed
             .retain(|freed| addresses.iter().all(|taken| taken != *freed));
-        let owner = Some(owner.clone());
-        self.records.insert(link, Record { addresses, owner });
-        Ok(addresses)
+        let serials = self
+            .of_same_pod(owner)
+            .map(|(_, older)| older.serial.saturating_add(1));
+        let record = Record {
+            addresses,
+            owner: Some(owner.clone()),
+            serial: serials.max().unwrap_or_default(),
+        };
+        self.records.insert(link, record.clone());
+        Ok(record)
+    }
+
+    /// The records of other sandboxes of `owner`'s Pod that hold any of `addresses`.
+    pub fn own_holders(&self, owner: &Owner, addresses: DualStack<IpAddr>) -> Vec<PodLink> {
+        let wanted = |held| addresses.iter().any(|address| address == held);
+        self.of_same_pod(owner)
+            .filter(|(_, record)| record.addresses.iter().any(wanted))
+            .map(|(link, _)| *link)
+            .collect()
+    }
+
+    fn of_same_pod(&self, owner: &Owner) -> impl Iterator<Item = (&PodLink, &Record)> {
+        self.records.iter().filter(|(_, record)| {
+            let other = record.owner.as_ref();
+            owner.pod.is_some() && other.is_some_and(|other| other.pod == owner.pod)
+        })
     }
 
     /// The addresses that the next allocation would get.
-    pub fn next(&self, cidrs: DualStack<PodCidr>) -> Result<DualStack<IpAddr>, Refusal> {
+    pub fn next(
+        &self,
+        cidrs: DualStack<PodCidr>,
+        advice: &AddressAdvice,
+    ) -> Result<DualStack<IpAddr>, Refusal> {
         let records = self.records.values();
         let held: BTreeSet<_> = records.flat_map(|record| record.addresses.iter()).collect();
         let next = |cidr: PodCidr| {
@@ -102,15 +164,20 @@ impl Ledger {
             let start = last
                 .and_then(|last| cidr.pod_index(last))
                 .map_or(0, |index| index + 1);
-            // However large the range, this stops within `held` + `RESTING` steps.
+            // However large the range, this stops within `held` + `barred` + `RESTING` steps.
             let in_turn = (0..cidr.capacity())
                 .map(|step| cidr.pod_address(start + step))
                 .filter(|address| !self.freed.contains(address));
-            let rested = self.freed.iter().copied();
-            in_turn
-                .chain(rested.filter(|address| cidr.pod_index(*address).is_some()))
-                .find(|address| !held.contains(address))
-                .ok_or(Refusal::Full(cidr))
+            let in_range = |address: &IpAddr| cidr.pod_index(*address).is_some();
+            let own = advice.own.iter().filter(in_range);
+            let rested = self.freed.iter().copied().filter(in_range);
+            let candidates = own.chain(in_turn).chain(rested);
+            let mut free = candidates
+                .filter(|address| !held.contains(address))
+                .peekable();
+            free.peek().ok_or(Refusal::Full(cidr))?;
+            free.find(|address| !advice.barred.contains(address))
+                .ok_or(Refusal::Barred(cidr))
         };
         cidrs.iter().map(next).collect()
     }
@@ -151,6 +218,7 @@ impl Ledger {
                 Record {
                     addresses: *addresses,
                     owner: None,
+                    serial: 0,
                 }
             });
             record.addresses = *addresses;

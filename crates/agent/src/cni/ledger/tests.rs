@@ -28,6 +28,17 @@ fn addresses(text: &str) -> DualStack<IpAddr> {
     addresses.collect()
 }
 
+impl Ledger {
+    fn take_next(
+        &mut self,
+        owner: &Owner,
+        cidrs: DualStack<PodCidr>,
+    ) -> Result<DualStack<IpAddr>, Refusal> {
+        let record = self.allocate(owner, cidrs, &AddressAdvice::default())?;
+        Ok(record.addresses)
+    }
+}
+
 fn reloaded(ledger: &Ledger) -> Ledger {
     serde_json::from_slice(&serde_json::to_vec(ledger).unwrap()).unwrap()
 }
@@ -41,10 +52,10 @@ fn the_name_of_a_link_is_the_same_in_every_release() {
 fn addresses_go_round_even_in_a_huge_range_and_across_a_restart() {
     let range = cidrs("10.244.1.0/24,fd5e:1::/64");
     let mut ledger = Ledger::default();
-    let first = ledger.allocate(&owner(1), range);
+    let first = ledger.take_next(&owner(1), range);
     assert_eq!(first, Ok(addresses("10.244.1.2,fd5e:1::2")));
     ledger.release(link(1));
-    let second = reloaded(&ledger).allocate(&owner(1), range);
+    let second = reloaded(&ledger).take_next(&owner(1), range);
     assert_eq!(second, Ok(addresses("10.244.1.3,fd5e:1::3")));
 }
 
@@ -52,13 +63,13 @@ fn addresses_go_round_even_in_a_huge_range_and_across_a_restart() {
 fn the_address_freed_last_is_reused_last() {
     let range = cidrs("10.244.1.0/29");
     let mut ledger = Ledger::default();
-    let held = [0, 1, 2, 3, 4].map(|n| ledger.allocate(&owner(n), range).unwrap());
+    let held = [0, 1, 2, 3, 4].map(|n| ledger.take_next(&owner(n), range).unwrap());
     for n in [3, 1, 0] {
         ledger.release(link(n));
     }
     let mut ledger = reloaded(&ledger);
     for n in [3, 1, 0] {
-        assert_eq!(ledger.allocate(&owner(10 + n), range), Ok(held[n]));
+        assert_eq!(ledger.take_next(&owner(10 + n), range), Ok(held[n]));
     }
 }
 
@@ -67,10 +78,10 @@ fn one_full_family_takes_nothing_from_the_other() {
     let range = cidrs("10.244.1.0/24,fd5e:1::/126");
     let mut ledger = Ledger::default();
     for n in 0..2 {
-        ledger.allocate(&owner(n), range).unwrap();
+        ledger.take_next(&owner(n), range).unwrap();
     }
     let before = ledger.clone();
-    let full = ledger.allocate(&owner(2), range).unwrap_err();
+    let full = ledger.take_next(&owner(2), range).unwrap_err();
     let message = "all 2 Pod addresses of fd5e:1::/126 are in use";
     assert_eq!(full.to_string(), message);
     assert_eq!(ledger, before);
@@ -81,9 +92,9 @@ fn an_attachment_with_the_same_hash_neither_finds_nor_replaces_the_record() {
     let (first, second) = (owner(497_391), owner(966_270));
     let range = cidrs("10.244.1.0/24");
     let mut ledger = Ledger::default();
-    ledger.allocate(&first, range).unwrap();
+    ledger.take_next(&first, range).unwrap();
     let taken = Refusal::Taken(link_of(&first.attachment));
-    assert_eq!(ledger.allocate(&second, range), Err(taken));
+    assert_eq!(ledger.take_next(&second, range), Err(taken));
     assert!(ledger.find(&second.attachment).is_none());
     assert!(ledger.find(&first.attachment).is_some());
 }
@@ -99,7 +110,7 @@ fn gc_spares_what_is_listed_and_other_networks() {
         ..owner(5)
     };
     for owner in [owner(3), owner(4), elsewhere] {
-        ledger.allocate(&owner, range).unwrap();
+        ledger.take_next(&owner, range).unwrap();
     }
     let unlisted = ledger.unlisted("seine", &[owner(1).attachment, owner(3).attachment]);
     assert_eq!(BTreeSet::from_iter(unlisted), [link(2), link(4)].into());
@@ -110,8 +121,50 @@ fn without_a_file_the_round_robin_goes_on_from_the_highest_address_in_use() {
     let mut ledger = Ledger::default();
     let links = [(1, "10.244.1.9"), (2, "10.244.1.4")].map(|(n, ip)| (link(n), addresses(ip)));
     assert_eq!(ledger.adopt(&links.into()).len(), 2);
-    let next = ledger.next(cidrs("10.244.1.0/24"));
+    let next = ledger.next(cidrs("10.244.1.0/24"), &AddressAdvice::default());
     assert_eq!(next, Ok(addresses("10.244.1.10")));
+}
+
+fn sandbox_of_web(container: u8) -> Owner {
+    Owner {
+        pod: Some(crate::policy::samples::identity("web")),
+        ..owner(container)
+    }
+}
+
+#[test]
+fn a_pod_gets_its_own_address_back_if_that_is_free_and_in_range() {
+    let range = cidrs("10.244.1.0/24,fd5e:1::/64");
+    let advice = AddressAdvice {
+        own: addresses("10.244.1.77,fd5e:2::77"),
+        ..AddressAdvice::default()
+    };
+    let mut ledger = Ledger::default();
+    let first = ledger.allocate(&sandbox_of_web(1), range, &advice).unwrap();
+    assert_eq!(first.addresses, addresses("10.244.1.77,fd5e:1::2"));
+    assert_eq!(
+        ledger.own_holders(&sandbox_of_web(2), advice.own),
+        [link(1)]
+    );
+    assert_eq!(ledger.own_holders(&owner(2), advice.own), []);
+
+    let second = ledger.allocate(&sandbox_of_web(2), range, &advice).unwrap();
+    assert_eq!(second.addresses, addresses("10.244.1.2,fd5e:1::3"));
+    assert!(reloaded(&ledger).get(link(2)).unwrap().serial > first.serial);
+}
+
+#[test]
+fn a_barred_address_is_not_given_out_even_if_it_is_the_last() {
+    let range = cidrs("fd5e:1::/126");
+    let advice = AddressAdvice {
+        barred: addresses("fd5e:1::2").iter().collect(),
+        ..AddressAdvice::default()
+    };
+    let mut ledger = Ledger::default();
+    let first = ledger.allocate(&owner(1), range, &advice).unwrap();
+    assert_eq!(first.addresses, addresses("fd5e:1::3"));
+    let second = ledger.allocate(&owner(2), range, &advice);
+    assert!(matches!(second, Err(Refusal::Barred(_))));
 }
 
 /// How far an ADD or a DEL gets.
@@ -157,12 +210,16 @@ impl Node {
             return;
         }
         self.ledger.release(link(n));
-        if self.ledger.next(self.range).is_err() {
+        if self
+            .ledger
+            .next(self.range, &AddressAdvice::default())
+            .is_err()
+        {
             for orphan in self.ledger.orphans(&self.links) {
                 self.ledger.release(orphan);
             }
         }
-        let Ok(addresses) = self.ledger.allocate(&owner(n), self.range) else {
+        let Ok(addresses) = self.ledger.take_next(&owner(n), self.range) else {
             return;
         };
         if !matches!(fate, Fate::DiskFull) {
