@@ -1,5 +1,6 @@
 //! Labels and selectors in, each Node's rules out. No I/O.
 
+mod index;
 mod input;
 mod selector;
 mod spec;
@@ -8,6 +9,7 @@ mod spec;
 pub mod arbitrary;
 pub mod reference;
 
+pub use index::{GroupStanding, Index, Problem, Settled, Standing};
 pub use input::{Input, Name, Namespace, NamespacedName, Node, Pod, Service};
 pub use selector::{Labels, Operator, Requirement, Selector, Values};
 pub use spec::{

@@ -51,7 +51,7 @@ pub enum Operator {
 pub struct Values(Box<[Name]>);
 
 impl Values {
-    pub fn iter(&self) -> impl Iterator<Item = &Name> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Name> {
         self.0.iter()
     }
 

@@ -1,0 +1,195 @@
+//! From a policy as it was written to its plan: ranks, ids, and what defects make of rules.
+
+use std::sync::Arc;
+
+use seine_model::policy::{
+    Action, Direction, Groups, Log, Policy, PolicyId, PolicyName, Priority, Rank, RuleId, Traffic,
+};
+
+use super::Sources;
+use super::catalog::default_tier;
+use super::definition::{Definition, PodSet};
+use super::plan::{Plan, RelativeRule};
+use super::resolver::{Field, Resolver};
+use super::template::{Output, Template};
+use crate::{
+    ISOLATION_KEY, Placement, PolicySpec, RuleSpec, TIER_APPLICATION, TIER_BASELINE, TrafficSpec,
+};
+
+enum Stage {
+    Kubernetes(Option<Log>),
+    /// `None` if the Tier does not exist.
+    Tiered(Option<u8>, Priority),
+    Baseline(Priority),
+}
+
+struct Compiler<'a> {
+    policy: PolicyId,
+    stage: Stage,
+    resolver: Resolver<'a>,
+    /// The policy's own.
+    applied_to: Groups,
+    /// The rules' own.
+    also_applied_to: Vec<Groups>,
+    output: Output,
+    relative: Vec<RelativeRule>,
+}
+
+pub fn compile(sources: &Sources, name: &PolicyName, spec: &PolicySpec) -> Plan {
+    let mut resolver = Resolver::new(&sources.catalog, &sources.inventory, spec);
+    let (stage, directions) = match &spec.placement {
+        Placement::Kubernetes { ingress, egress } => {
+            let log = resolver.is_logged(name).then(Log::default);
+            (Stage::Kubernetes(log), [*ingress, *egress])
+        }
+        Placement::Tier { name, priority } if &**name == TIER_BASELINE => {
+            (Stage::Baseline(*priority), [true; 2])
+        }
+        Placement::Tier { name, priority } => {
+            (Stage::Tiered(resolver.tier(name), *priority), [true; 2])
+        }
+    };
+    let mut output = Output::default();
+    let applied_to = resolver.applied_to(&spec.applied_to, Field::AppliedTo);
+    let mut compiler = Compiler {
+        policy: spec.id,
+        stage,
+        resolver,
+        applied_to: define(&mut output, applied_to),
+        also_applied_to: Vec::new(),
+        output,
+        relative: Vec::new(),
+    };
+    let directions = Direction::ALL.into_iter().zip(directions);
+    for (direction, _) in directions.filter(|(_, governed)| *governed) {
+        let rules = spec.rules.iter().filter(|rule| rule.direction == direction);
+        for (rule, index) in rules.zip(0..) {
+            compiler.add(rule, index);
+        }
+        compiler.isolate(direction);
+    }
+
+    let (references, problem) = compiler.resolver.finish();
+    let also = compiler.also_applied_to.iter();
+    let applied_to = also.flat_map(|groups| groups.iter().copied());
+    let mut rules = compiler.output.rules;
+    rules.shrink_to_fit();
+    Plan {
+        id: spec.id,
+        fixed: Arc::new(Policy {
+            name: name.clone(),
+            generation: spec.generation,
+            rules,
+        }),
+        relative: compiler.relative.into(),
+        applied_to: match compiler.also_applied_to.is_empty() {
+            true => compiler.applied_to,
+            false => applied_to
+                .chain(compiler.applied_to.iter().copied())
+                .collect(),
+        },
+        groups: compiler.output.groups.into_iter().collect(),
+        references,
+        problem: problem.map(Box::new),
+    }
+}
+
+fn define(output: &mut Output, sets: Vec<PodSet>) -> Groups {
+    output.define(sets.into_iter().map(Definition::Pods))
+}
+
+impl Compiler<'_> {
+    fn add(&mut self, rule: &RuleSpec, index: u32) {
+        let applied_to = self.applied_to(rule, index);
+        let peers = self.resolver.peers(&rule.peers, rule.direction, index);
+        let traffic_is_defective = rule.traffic.contains(&TrafficSpec::Defective);
+        let rule_is_defective = rule.defective || matches!(self.stage, Stage::Tiered(None, _));
+        let any_defect = rule_is_defective || traffic_is_defective || peers.defective;
+        let action = match (&self.stage, rule.action) {
+            (Stage::Kubernetes(_), _) => Action::Allow,
+            (Stage::Baseline(_), Action::Pass) => Action::Drop,
+            (_, Action::Pass) if any_defect => Action::Drop,
+            (_, action) => action,
+        };
+        let denies = matches!(action, Action::Drop | Action::Reject);
+        if rule_is_defective && !denies {
+            return;
+        }
+
+        let sound = rule.traffic.iter().filter_map(|traffic| match traffic {
+            TrafficSpec::Traffic(traffic) => Some(traffic.clone()),
+            TrafficSpec::Defective => None,
+        });
+        let template = Template {
+            id: match &rule.name {
+                Some(name) => RuleId::of(self.policy, rule.direction, name),
+                None => RuleId::of(self.policy, rule.direction, &index.to_string()),
+            },
+            name: rule.name.clone(),
+            direction: rule.direction,
+            rank: self.rank(index),
+            action,
+            log: match &self.stage {
+                Stage::Kubernetes(log) => log.clone(),
+                _ => rule.log.clone(),
+            },
+            traffic: match rule.traffic.is_empty() || (denies && traffic_is_defective) {
+                true => vec![Traffic::Any],
+                false => sound.collect(),
+            },
+        };
+        if rule.peers.is_empty() || (denies && peers.defective) {
+            template.expand(&applied_to, None, &mut self.output);
+            return;
+        }
+        template.expand(&applied_to, Some(&peers.fixed), &mut self.output);
+        if !peers.relative.is_empty() && !template.traffic.is_empty() {
+            self.relative.push(RelativeRule {
+                template,
+                applied_to,
+                peers: peers.relative,
+            });
+        }
+    }
+
+    fn applied_to(&mut self, rule: &RuleSpec, index: u32) -> Groups {
+        if rule.applied_to.is_empty() {
+            return self.applied_to.clone();
+        }
+        let field = Field::RuleAppliedTo(rule.direction, index);
+        let own = self.resolver.applied_to(&rule.applied_to, field);
+        let own = define(&mut self.output, own);
+        self.also_applied_to.push(own.clone());
+        own.iter().chain(&*self.applied_to).copied().collect()
+    }
+
+    fn rank(&self, index: u32) -> Rank {
+        match self.stage {
+            Stage::Kubernetes(_) => Rank::Kubernetes,
+            Stage::Baseline(priority) => Rank::Baseline { priority, index },
+            Stage::Tiered(tier, priority) => {
+                let tier = tier.or_else(|| default_tier(TIER_APPLICATION));
+                Rank::Tiered {
+                    tier: tier.expect("application is a default Tier"),
+                    priority,
+                    index,
+                }
+            }
+        }
+    }
+
+    fn isolate(&mut self, direction: Direction) {
+        if let Stage::Kubernetes(log) = &self.stage {
+            let template = Template {
+                id: RuleId::of(self.policy, direction, ISOLATION_KEY),
+                name: None,
+                direction,
+                rank: Rank::Isolation,
+                action: Action::Drop,
+                log: log.clone(),
+                traffic: vec![Traffic::Any],
+            };
+            template.expand(&self.applied_to, None, &mut self.output);
+        }
+    }
+}
