@@ -1,10 +1,48 @@
-//! The controller.
+//! The controller. It turns the cluster's policies into a view for each Node, streams those to the
+//! agents, and says in each policy's status when it is in force. This file starts its parts.
+//!
+//! The Lease, the watches and the hub each have a thread, and the port has a pool of them, so that
+//! no amount of computing delays a renewal or an admission review.
 
+pub mod distribution;
+pub mod leadership;
+pub mod status;
+
+mod admission;
+mod certificates;
 mod error;
+mod metrics;
+mod project;
+mod request;
+mod server;
+mod single;
+mod sources;
+mod tiers;
 
+use std::convert::Infallible;
+use std::thread;
+use std::time::Duration;
+
+use kube::Client;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use seine_api::config::ControllerConfig;
+use tokio::runtime::Builder;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
 
+use crate::admission::Admission;
+use crate::certificates::Renewal;
+use crate::distribution::{Handle, Hub, Streams, TokenReviewer};
 pub use crate::error::Error;
+use crate::leadership::{Candidate, Leadership, Seat};
+use crate::server::{Routes, Server};
+use crate::status::{Outcome, Write};
+
+const PORT_THREADS: usize = 4;
+const RELEASE_LIMIT: Duration = Duration::from_secs(3);
+/// The API server sends reviews until it learns that this Pod is stopping.
+const DRAIN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -15,7 +53,137 @@ pub struct Options {
     pub identity: String,
 }
 
-/// Runs until SIGTERM or SIGINT.
-pub fn run(_options: &Options) -> Result<(), Error> {
-    Err(Error::Stopped("main"))
+/// Runs until SIGTERM or SIGINT, and then hands the Lease over.
+pub fn run(options: &Options) -> Result<(), Error> {
+    // Each agent takes a descriptor, and some runtimes allow only 1,024 unless asked.
+    getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard))
+        .unwrap_or_else(|error| tracing::warn!(%error, "cannot raise the limit on open files"));
+
+    let main = Builder::new_current_thread().enable_all().build();
+    let main = main.map_err(Error::Process)?;
+    let pool = Builder::new_multi_thread()
+        .worker_threads(PORT_THREADS)
+        .thread_name("port")
+        .enable_all()
+        .build()
+        .map_err(Error::Process)?;
+    let result = main.block_on(serve(options, pool.handle()));
+    pool.shutdown_background();
+    main.shutdown_background();
+    result
+}
+
+async fn serve(options: &Options, pool: &tokio::runtime::Handle) -> Result<(), Error> {
+    let mut terminate = signal(SignalKind::terminate()).map_err(Error::Process)?;
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Process)?;
+    let seat = Seat::default();
+    let (hub, handle) = Hub::new(seat.leadership());
+
+    // Before the Lease, which a replica that cannot listen must not take.
+    let opening = open_port(options.clone(), handle.clone(), hub.metrics());
+    let opened = pool.spawn(opening).await;
+    let (client, server, renewal) = opened.map_err(|_| Error::Stopped("port"))??;
+    let tiers = (options.config.antrea_policy).then(|| (client.clone(), seat.leadership()));
+    let port = pool.spawn(async move {
+        let tiers = async {
+            match tiers {
+                Some((client, leadership)) => tiers::keep(client, leadership).await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            never = server.run() => never,
+            never = renewal.run() => never,
+            never = tiers => never,
+        }
+    });
+
+    let (writers, writing) = (pool.clone(), handle.clone());
+    let hub = spawn("hub", async move || {
+        hub.run(|write| drop(writers.spawn(write_status(client.clone(), writing.clone(), write))))
+            .await;
+        Err(Error::Stopped("hub"))
+    })?;
+    let sources = spawn_sources(options.config.clone(), seat.leadership(), handle)?;
+    let candidate = Candidate {
+        client: connect(&options.config).await?,
+        namespace: &options.namespace,
+        identity: &options.identity,
+        seat: &seat,
+    };
+
+    let result = tokio::select! {
+        never = candidate.run() => match never {},
+        Err(error) = hub => Err(error),
+        Err(error) = sources => Err(error),
+        _ = port => Err(Error::Stopped("port")),
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    };
+    match tokio::join!(timeout(RELEASE_LIMIT, candidate.release()), sleep(DRAIN)).0 {
+        Ok(Ok(())) => {}
+        Ok(Err(error)) => tracing::warn!(%error, "cannot release the Lease"),
+        Err(_) => tracing::warn!("cannot release the Lease in time"),
+    }
+    result
+}
+
+/// A client's connections run on the thread that first used them, so each has a client of its own.
+async fn connect(config: &ControllerConfig) -> Result<Client, Error> {
+    seine_kubernetes::connect(config.kubeconfig.as_deref(), config.api_server.as_deref())
+        .await
+        .map_err(Error::Client)
+}
+
+async fn open_port(
+    options: Options,
+    hub: Handle,
+    metrics: metrics::Metrics,
+) -> Result<(Client, Server, Renewal), Error> {
+    let (config, namespace) = (&options.config, &options.namespace);
+    let client = connect(config).await?;
+    let renewal = Renewal::new(client.clone(), namespace, config.certificate_lifetime);
+    let routes = Routes {
+        certificate: renewal.certificate(),
+        admission: Admission::new(client.clone(), config.antrea_policy, namespace),
+        streams: Streams::service(hub, TokenReviewer::new(client.clone(), namespace)),
+        metrics: config.metrics.then_some(metrics),
+    };
+    Ok((client, Server::bind(config.api_port, routes)?, renewal))
+}
+
+async fn write_status(client: Client, hub: Handle, write: Write) {
+    // The process may have been frozen since the hub decided on it.
+    let outcome = match hub.is_serving() {
+        true => status::write(&client, &write).await,
+        false => Outcome::Outdated,
+    };
+    hub.landed(write, outcome).await;
+}
+
+fn spawn_sources(
+    config: ControllerConfig,
+    leadership: Leadership,
+    hub: Handle,
+) -> Result<impl Future<Output = Result<Infallible, Error>>, Error> {
+    spawn("watch", async move || {
+        let client = connect(&config).await?;
+        Ok(sources::run(client, config.antrea_policy, leadership, hub).await)
+    })
+}
+
+/// Starts a thread without which the controller cannot go on, and returns a future of its end.
+fn spawn(
+    name: &'static str,
+    work: impl AsyncFnOnce() -> Result<Infallible, Error> + Send + 'static,
+) -> Result<impl Future<Output = Result<Infallible, Error>>, Error> {
+    let runtime = Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(Error::Process)?;
+    let (ended, end) = oneshot::channel();
+    thread::Builder::new()
+        .name(name.to_owned())
+        .spawn(move || drop(ended.send(runtime.block_on(work()))))
+        .map_err(Error::Process)?;
+    Ok(async move { end.await.unwrap_or(Err(Error::Stopped(name))) })
 }

@@ -8,6 +8,7 @@ use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt};
 use k8s_openapi::NamespaceResourceScope;
 use kube::core::DeserializeGuard;
+use kube::core::error_boundary::InvalidObject;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource};
 use seine_model::WriteError;
@@ -83,6 +84,12 @@ where
         }
     }
 
+    /// Gives an object that cannot be read this projection, in place of its last.
+    pub fn or_else(mut self, unreadable: fn(InvalidObject) -> P) -> Self {
+        self.tracker.unreadable = Some(unreadable);
+        self
+    }
+
     /// Makes the next batch a list that is read after this call.
     pub fn relist(&mut self) {
         self.events = watcher::watcher(self.api.clone(), self.config.clone()).boxed();
@@ -129,6 +136,7 @@ where
 
 struct Tracker<P, F> {
     project: F,
+    unreadable: Option<fn(InvalidObject) -> P>,
     known: HashSet<ObjectName>,
     /// The list that is under way.
     listed: HashSet<ObjectName>,
@@ -139,6 +147,7 @@ impl<P, F> Tracker<P, F> {
     fn new(project: F) -> Self {
         Self {
             project,
+            unreadable: None,
             known: HashSet::new(),
             listed: HashSet::new(),
             pending: Vec::new(),
@@ -182,7 +191,7 @@ impl<P, F> Tracker<P, F> {
         }
     }
 
-    /// An object that cannot be read keeps its last projection.
+    /// An object that cannot be read keeps its last projection, unless there is one for such.
     fn read<K>(&self, name: ObjectName, object: DeserializeGuard<K>) -> Option<Change<P>>
     where
         K: Resource<DynamicType = ()>,
@@ -195,7 +204,8 @@ impl<P, F> Tracker<P, F> {
             }),
             Err(error) => {
                 tracing::warn!(kind = %K::kind(&()), %name, error = ?error.error, "cannot read the object");
-                None
+                let now = Some(self.unreadable?(error));
+                Some(Change { name, now })
             }
         }
     }
@@ -270,5 +280,13 @@ mod tests {
             tracker.accept(Event::Delete(node("a", json!([])))),
             Some(vec![change("a", None)])
         );
+    }
+
+    #[test]
+    fn an_unreadable_object_can_have_a_projection_of_its_own() {
+        let mut tracker = Tracker::new(cidr);
+        tracker.unreadable = Some(|_| "?".to_owned());
+        let changes = list(&mut tracker, vec![node("a", json!([]))]);
+        assert_eq!(changes, [change("a", Some("?"))]);
     }
 }
