@@ -2,13 +2,14 @@
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use seine_lab::{Lab, Node};
 
 use crate::log::container_log;
-use crate::{TIMEOUT, eventually};
+use crate::{TIMEOUT, eventually, program};
 
 const API_PORT: u16 = 10350;
 
@@ -60,6 +61,13 @@ impl<'a> Agent<'a> {
             ensure!(drops >= least, "there are {drops}");
             Ok(())
         })
+    }
+
+    /// The table of `seine get networkpolicy`.
+    pub fn rules(&self) -> Result<String> {
+        let root = format!("/proc/{}/root", self.lab.agent_pid(self.node)?);
+        let get = [&root, "/usr/local/bin/seine", "get", "networkpolicy"];
+        program::run(Command::new("/usr/sbin/chroot").args(get), "")
     }
 
     /// What kubelet keeps of the logs of this Node's agents, oldest line first.

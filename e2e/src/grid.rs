@@ -2,8 +2,8 @@
 //!
 //! | Namespace | Labels | Pod `a` | Pod `b` |
 //! |---|---|---|---|
-//! | `$x` | `ns=x`, `team=red` | [`HOME`], `edge=yes` | [`AWAY`] |
-//! | `$y` | `ns=y`, `team=red` | [`AWAY`] | [`HOME`], `edge=yes` |
+//! | `$x` | `ns=x`, `team=red` | [`HOME`], `role=edge` | [`AWAY`] |
+//! | `$y` | `ns=y`, `team=red` | [`AWAY`] | [`HOME`], `role=edge` |
 //! | `$z` | `ns=z` | [`HOME`] | [`HOME`] |
 //!
 //! Each Namespace also has the label `grid=$grid`. A Pod `a` has the label `pod=a`, and a
@@ -13,13 +13,13 @@
 use std::net::SocketAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result};
-use seine_lab::Node;
+use anyhow::{Context, Result, ensure};
+use seine_lab::{KubeProxy, Node};
 use serde_json::{Value, json};
 
 use crate::cluster::unique;
 use crate::matrix::{Matrix, Outcome, Party, Port, SERVICE_OFFSET};
-use crate::{AWAY, Cluster, HOME, Object, Objects, PodSpec, Server, Stack};
+use crate::{AWAY, Cluster, HOME, Object, Objects, PodSpec, Server, Stack, eventually};
 
 const PORTS: [u16; 3] = [80, 81, 82];
 const NAMESPACES: [&str; 3] = ["x", "y", "z"];
@@ -45,7 +45,7 @@ impl Spares {
 struct Standing {
     name: String,
     parties: Vec<Party>,
-    _servers: Vec<Server>,
+    servers: Vec<Server>,
 }
 
 pub struct Grid<'a> {
@@ -65,12 +65,26 @@ impl Grid<'_> {
                 objects,
                 standing: &standing,
             };
-            let open = grid.matrix().becomes(|_| Outcome::Connected);
-            open.context("before the test")?;
+            grid.wait_until_open().context("before the test")?;
             test(&grid)
         })?;
         cluster.grids.lock().push(standing);
         Ok(())
+    }
+
+    fn wait_until_open(&self) -> Result<()> {
+        // An Allow that the last test deleted would not show in a matrix.
+        for node in [HOME, AWAY] {
+            eventually("the last test's policies to go", || {
+                let rules = self.cluster.agent(node).rules()?;
+                ensure!(
+                    !rules.contains(&self.expand("$grid-")),
+                    "{node} has\n{rules}"
+                );
+                Ok(())
+            })?;
+        }
+        self.matrix().becomes(|_| Outcome::Connected)
     }
 
     /// Puts the Namespaces' names for `$x`, `$y` and `$z`, and the grid's for `$grid`. Names of
@@ -111,6 +125,12 @@ impl Grid<'_> {
         &self.party(name).stack
     }
 
+    pub fn server(&self, pod: &str, port: u16) -> &Server {
+        let (name, mut servers) = (format!("{pod}:{port}"), self.standing.servers.iter());
+        let server = servers.find(|server| server.name == name);
+        server.unwrap_or_else(|| panic!("the grid has no server {name}"))
+    }
+
     /// What leads to a Pod's port: its own addresses, then its Service's.
     pub fn addresses(&self, name: &str, port: u16) -> Vec<SocketAddr> {
         let party = self.party(name);
@@ -124,12 +144,17 @@ impl Grid<'_> {
 impl Standing {
     fn start(cluster: &Cluster) -> Result<Self> {
         let name = unique("grid");
+        let protocols = match cluster.lab.options().kube_proxy {
+            KubeProxy::Off => &["TCP", "UDP", "SCTP"][..],
+            // It writes no rule at all if the kernel cannot match SCTP.
+            _ => &["TCP", "UDP"],
+        };
         let mut objects = Vec::from(NAMESPACES.map(|ns| namespace(&name, ns)));
         for (ns, pod, _) in PODS {
             let metadata = json!({"namespace": format!("{name}-{ns}"), "name": pod});
             objects
                 .push(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}));
-            objects.push(service(metadata, pod));
+            objects.push(service(metadata, pod, protocols));
         }
         cluster.apply(&objects)?;
         let stacks = cluster.pods(PODS.map(|(ns, pod, node)| pod_spec(&name, ns, pod, node)))?;
@@ -149,7 +174,7 @@ impl Standing {
         Ok(Self {
             name,
             parties,
-            _servers: servers,
+            servers,
         })
     }
 }
@@ -163,7 +188,7 @@ fn namespace(grid: &str, ns: &str) -> Value {
     json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
 }
 
-fn service(metadata: Value, pod: &str) -> Value {
+fn service(metadata: Value, pod: &str, protocols: &[&str]) -> Value {
     let port = |protocol: &str, port: u16| {
         json!({
             "name": format!("{}-{port}", protocol.to_lowercase()),
@@ -172,7 +197,9 @@ fn service(metadata: Value, pod: &str) -> Value {
             "targetPort": port,
         })
     };
-    let ports = ["TCP", "UDP", "SCTP"].map(|protocol| PORTS.map(|number| port(protocol, number)));
+    let ports = protocols
+        .iter()
+        .flat_map(|protocol| PORTS.map(|number| port(protocol, number)));
     json!({
         "apiVersion": "v1",
         "kind": "Service",
@@ -180,7 +207,7 @@ fn service(metadata: Value, pod: &str) -> Value {
         "spec": {
             "ipFamilyPolicy": "PreferDualStack",
             "selector": {"pod": pod},
-            "ports": ports.as_flattened(),
+            "ports": Vec::from_iter(ports),
         },
     })
 }
@@ -188,7 +215,7 @@ fn service(metadata: Value, pod: &str) -> Value {
 fn pod_spec(grid: &str, ns: &str, pod: &str, node: Node) -> PodSpec {
     let mut labels = json!({"pod": pod});
     if matches!((ns, pod), ("x", "a") | ("y", "b")) {
-        labels["edge"] = "yes".into();
+        labels["role"] = "edge".into();
     }
     let named = if pod == "a" { 80 } else { 81 };
     PodSpec::new(pod, node)

@@ -58,7 +58,12 @@ impl Suite {
         self.add(setups, Access::Shared, &[], body);
     }
 
-    /// A test whose policies select only its grid's Pods. It runs beside others like it.
+    /// A test whose policies select only its own Pods. It runs beside others like it.
+    pub fn with_policy(&mut self, setups: &[Setup], body: impl Body) {
+        self.add(setups, Access::SharedWithPolicy, &[], body);
+    }
+
+    /// The same, on a [`Grid`].
     pub fn on_grid<F>(&mut self, setups: &[Setup], body: F)
     where
         F: Fn(&Grid) -> Result<()> + Copy + Send + 'static,

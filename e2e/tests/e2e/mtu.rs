@@ -9,6 +9,7 @@ use seine_e2e::Setup::{Dual, Iptables, Ipv6, Mtu1400, Mtu9000, NoEncap, Tuned};
 use seine_e2e::packet::{self, udp_overhead};
 use seine_e2e::{AWAY, Cluster, HOME, PodSpec, Server, Service, Stack, Suite, TIMEOUT};
 use seine_lab::Namespace;
+use serde_json::json;
 
 pub fn register(suite: &mut Suite) {
     suite.shared(
@@ -109,9 +110,12 @@ fn fragments_may_come_in_reverse(cluster: &Cluster) -> Result<()> {
 }
 
 fn a_narrow_link_on_the_way_out_is_discovered(cluster: &Cluster) -> Result<()> {
-    let Cluster {
-        client, outside, ..
-    } = cluster;
+    transfers_over_a_narrow_link(cluster, &cluster.client)
+}
+
+/// Moves 10 MB each way with a host in 198.19.16.0/24 and fd5e:0:0:20::/64, also by ClusterIP.
+pub fn transfers_over_a_narrow_link(cluster: &Cluster, client: &Stack) -> Result<()> {
+    let outside = &cluster.outside;
     let beyond = Stack {
         name: "beyond".into(),
         node: None,
@@ -132,12 +136,15 @@ fn a_narrow_link_on_the_way_out_is_discovered(cluster: &Cluster) -> Result<()> {
     forward(1)?;
 
     let server = seine_e2e::eventually("the new addresses", || Server::start(&beyond))?;
-    let service = Service::of(cluster, &[&server])?;
+    let service = Service::create(cluster, json!({}))?;
+    service.set_servers(&[&server])?;
+    service.gives(client, &[&server])?;
     for &to in service.addresses.iter().chain(&server.addresses) {
         client.connect(to)?.echo(10 << 20)?;
         let route = client.run(&format!("ip route get {}", to.ip()))?;
         assert!(route.contains("mtu 1280"), "{route}");
     }
+    outside.run("ip link delete narrow")?;
     forward(0)
 }
 

@@ -1,4 +1,4 @@
-//! The agent's ServiceAccount can do what the agent needs, and no more.
+//! Each ServiceAccount can do what its component needs, and no more.
 
 use std::collections::BTreeSet;
 
@@ -9,19 +9,53 @@ use serde_json::{Value, json};
 
 pub fn register(suite: &mut Suite) {
     suite.shared(&[Dual], the_agent_may_only_list_and_watch_what_it_follows);
+    suite.shared(
+        &[Dual],
+        the_controller_writes_only_status_and_its_own_objects,
+    );
 }
 
-/// What the agent may do beyond what any ServiceAccount may, each as `VERB RESOURCE`, sorted.
+/// What the agent may do in every Namespace.
 pub fn of_agent(cluster: &Cluster) -> Result<Vec<String>> {
-    let (agent, anyone) = (of(cluster, "seine-agent")?, of(cluster, "nobody")?);
-    Ok(agent.difference(&anyone).cloned().collect())
+    granted(cluster, "seine-agent", "default")
 }
 
-fn of(cluster: &Cluster, account: &str) -> Result<BTreeSet<String>> {
+pub fn of_controller(cluster: &Cluster) -> Result<Vec<String>> {
+    granted(cluster, "seine-controller", "default")
+}
+
+/// What it may do beyond what any ServiceAccount may, each as `VERB RESOURCE[.antrea][:NAME]`, sorted.
+fn granted(cluster: &Cluster, account: &str, namespace: &str) -> Result<Vec<String>> {
+    let anyone = of(cluster, "nobody", namespace)?;
+    let own = of(cluster, account, namespace)?;
+    Ok(own.difference(&anyone).cloned().collect())
+}
+
+/// What it may do in Seine's Namespace only.
+fn at_home(cluster: &Cluster, account: &str) -> Result<Vec<String>> {
+    let everywhere = granted(cluster, account, "default")?;
+    let mut rights = granted(cluster, account, "kube-system")?;
+    rights.retain(|right| !everywhere.contains(right));
+    Ok(rights)
+}
+
+/// Each of the verbs with each of the resources, sorted.
+fn rights(rules: &[(&str, &str)]) -> Vec<String> {
+    let mut rights = BTreeSet::new();
+    for (verbs, resources) in rules {
+        for verb in verbs.split(' ') {
+            let resources = resources.split_whitespace();
+            rights.extend(resources.map(|resource| format!("{verb} {resource}")));
+        }
+    }
+    rights.into_iter().collect()
+}
+
+fn of(cluster: &Cluster, account: &str, namespace: &str) -> Result<BTreeSet<String>> {
     let review = json!({
         "apiVersion": "authorization.k8s.io/v1",
         "kind": "SelfSubjectRulesReview",
-        "spec": {"namespace": "kube-system"},
+        "spec": {"namespace": namespace},
     });
     let user = format!("--as=system:serviceaccount:kube-system:{account}");
     let create = [
@@ -44,12 +78,14 @@ fn of(cluster: &Cluster, account: &str) -> Result<BTreeSet<String>> {
     ] {
         for rule in answer["status"][rules].as_array().context("no rules")? {
             let list = |field: &str| serde_json::from_value::<Vec<String>>(rule[field].clone());
+            let antrea = rule["apiGroups"] == json!(["crd.antrea.io"]);
+            let group = if antrea { ".antrea" } else { "" };
+            let names = list("resourceNames").map(|names| format!(":{}", names.join(",")));
+            let names = names.unwrap_or_default();
             for verb in list("verbs")? {
-                allowed.extend(
-                    list(objects)?
-                        .iter()
-                        .map(|object| format!("{verb} {object}")),
-                );
+                for object in list(objects)? {
+                    allowed.insert(format!("{verb} {object}{group}{names}"));
+                }
             }
         }
     }
@@ -57,14 +93,44 @@ fn of(cluster: &Cluster, account: &str) -> Result<BTreeSet<String>> {
 }
 
 fn the_agent_may_only_list_and_watch_what_it_follows(cluster: &Cluster) -> Result<()> {
-    let needed = [
-        "list endpointslices",
-        "list nodes",
-        "list services",
-        "watch endpointslices",
-        "watch nodes",
-        "watch services",
-    ];
-    assert_eq!(of_agent(cluster)?, needed);
+    let everywhere = rights(&[("list watch", "endpointslices nodes services")]);
+    assert_eq!(of_agent(cluster)?, everywhere);
+    let own = rights(&[("list watch", "configmaps:seine-ca")]);
+    assert_eq!(at_home(cluster, "seine-agent")?, own);
+    Ok(())
+}
+
+fn the_controller_writes_only_status_and_its_own_objects(cluster: &Cluster) -> Result<()> {
+    let everywhere = rights(&[
+        (
+            "list watch",
+            "namespaces networkpolicies nodes pods services",
+        ),
+        (
+            "list watch",
+            "clusternetworkpolicies.antrea networkpolicies.antrea tiers.antrea",
+        ),
+        ("list watch", "clustergroups.antrea groups.antrea"),
+        (
+            "patch",
+            "clusternetworkpolicies/status.antrea networkpolicies/status.antrea",
+        ),
+        ("patch", "clustergroups/status.antrea groups/status.antrea"),
+        ("create", "tiers.antrea tokenreviews"),
+        (
+            "get list watch patch",
+            "mutatingwebhookconfigurations:seine validatingwebhookconfigurations:seine",
+        ),
+    ]);
+    assert_eq!(of_controller(cluster)?, everywhere);
+    let own = rights(&[
+        ("get", "pods"),
+        ("create", "configmaps leases secrets"),
+        (
+            "get list watch update",
+            "configmaps:seine-ca leases:seine-controller secrets:seine-ca",
+        ),
+    ]);
+    assert_eq!(at_home(cluster, "seine-controller")?, own);
     Ok(())
 }
