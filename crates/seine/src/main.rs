@@ -1,10 +1,12 @@
 //! The `seine` command.
 
+mod get;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
-use seine_api::config::AgentConfig;
+use seine_api::config::{AgentConfig, ControllerConfig};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -20,6 +22,10 @@ struct Cli {
 enum Command {
     /// Run the Node agent, as the DaemonSet does
     Agent(AgentArgs),
+    /// Run a controller, as the Deployment does
+    Controller(ControllerArgs),
+    /// Show what this Node's agent has installed
+    Get(get::Args),
 }
 
 #[derive(Args)]
@@ -43,14 +49,70 @@ struct AgentArgs {
     /// Where the container runtime looks for the CNI config
     #[arg(long, value_name = "DIR", default_value = "/host/etc/cni/net.d")]
     cni_conf_dir: PathBuf,
+    /// The Namespace that Seine is installed in
+    #[arg(long, value_name = "NAME", env = "POD_NAMESPACE")]
+    namespace: String,
+    /// The ServiceAccount token to show the controller
+    #[arg(
+        long,
+        value_name = "FILE",
+        default_value = "/var/run/secrets/seine/token"
+    )]
+    token_file: PathBuf,
+    /// Where the policy log, networkpolicy/np.log, is written
+    #[arg(long, value_name = "DIR", default_value = "/var/log/antrea")]
+    log_dir: PathBuf,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+#[derive(Args)]
+struct ControllerArgs {
+    /// The config file, with Antrea's keys
+    #[arg(
+        long,
+        value_name = "FILE",
+        default_value = "/etc/seine/antrea-controller.conf"
+    )]
+    config: PathBuf,
+    /// The Namespace that Seine is installed in
+    #[arg(long, value_name = "NAME", env = "POD_NAMESPACE")]
+    namespace: String,
+    /// This replica's name in the Lease, which no other replica may have
+    #[arg(long, value_name = "NAME", env = "POD_NAME")]
+    identity: String,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+#[derive(Args)]
+struct Logging {
     /// One of error, warn, info, debug and trace
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log_level: LevelFilter,
 }
 
+impl Logging {
+    fn start(&self) {
+        // Libraries speak only of trouble: at finer levels they would bury Seine's own lines.
+        let levels = Targets::new()
+            .with_default(self.log_level.min(LevelFilter::WARN))
+            .with_target("seine", self.log_level);
+        let lines = tracing_subscriber::fmt::layer()
+            .with_ansi(false)
+            .with_writer(std::io::stderr);
+        tracing_subscriber::registry()
+            .with(lines)
+            .with(levels)
+            .init();
+    }
+}
+
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Agent(args) => agent(args),
+        Command::Controller(args) => controller(args),
+        Command::Get(args) => get::run(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -62,18 +124,7 @@ fn main() -> ExitCode {
 }
 
 fn agent(args: AgentArgs) -> anyhow::Result<()> {
-    // Libraries speak only of trouble: at finer levels they would bury the agent's own lines.
-    let levels = Targets::new()
-        .with_default(args.log_level.min(LevelFilter::WARN))
-        .with_target("seine", args.log_level);
-    let lines = tracing_subscriber::fmt::layer()
-        .with_ansi(false)
-        .with_writer(std::io::stderr);
-    tracing_subscriber::registry()
-        .with(lines)
-        .with(levels)
-        .init();
-
+    args.logging.start();
     // Before anything else, so that a bad file leaves the running network as it is.
     let config = AgentConfig::load(&args.config)?;
     tracing::info!(
@@ -87,5 +138,23 @@ fn agent(args: AgentArgs) -> anyhow::Result<()> {
         state_dir: args.state_dir,
         cni_bin_dir: args.cni_bin_dir,
         cni_conf_dir: args.cni_conf_dir,
+        namespace: args.namespace,
+        token_file: args.token_file,
+        log_dir: args.log_dir,
+    })?)
+}
+
+fn controller(args: ControllerArgs) -> anyhow::Result<()> {
+    args.logging.start();
+    let config = ControllerConfig::load(&args.config)?;
+    tracing::info!(
+        version = env!("CARGO_PKG_VERSION"),
+        identity = args.identity,
+        "starting"
+    );
+    Ok(seine_controller::run(&seine_controller::Options {
+        config,
+        namespace: args.namespace,
+        identity: args.identity,
     })?)
 }
