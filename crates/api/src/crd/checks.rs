@@ -2,8 +2,8 @@
 //!
 //! Two limits decide what can be here.
 //! - Cost. No list has a bound, so the API server reckons with a million peers or ports. A rule on
-//!   one may take 9 steps, and all such rules of a CRD about 90. That rules out looking into a peer's
-//!   selectors or CIDRs, and comparing rule names.
+//!   one may take 9 steps, and all rules of a CRD 95, which ClusterNetworkPolicy nearly spends. That
+//!   rules out looking into a peer's selectors or CIDRs, and comparing rule names.
 //! - Stored objects. The API server overlooks a broken rule only while the whole list around it is
 //!   unchanged. So a policy's unsupported fields are left to the webhook, or one `fqdn` would freeze
 //!   the other rules.
