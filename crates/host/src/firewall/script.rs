@@ -4,12 +4,14 @@
 
 use std::fmt::Display;
 
+use seine_model::wiring::{FROM_NODE_MARK, UNJUDGED_MARK};
 use seine_model::{Family, NodeNetwork};
 
 use super::peer_sets::{Change, Elements};
 
 const TABLE: &str = "inet seine";
-const COUNTER: &str = "pods_to_tunnel_port";
+const TUNNEL_COUNTER: &str = "pods_to_tunnel_port";
+const UNJUDGED_COUNTER: &str = "denied_by_egress_policy";
 /// Holds a number that each change to the peer sets replaces. By it the monitor can tell sets that
 /// were repaired and damaged again from sets that nobody touched.
 pub const REVISION: &str = "revision";
@@ -52,7 +54,7 @@ pub fn chains(node: &NodeNetwork) -> Vec<Chain> {
     let (mut tunnel_in, mut tunnel_out, mut guard) = (Vec::new(), Vec::new(), Vec::new());
     if let Some(tunnel) = node.tunnel {
         let port = format!("udp dport {}", tunnel.port);
-        let drop = format!("counter name \"{COUNTER}\" drop");
+        let drop = format!("counter name \"{TUNNEL_COUNTER}\" drop");
         for address in node.transport.addresses.iter() {
             let ip = words(Family::of(address)).header;
             tunnel_in.push(format!(
@@ -74,6 +76,9 @@ pub fn chains(node: &NodeNetwork) -> Vec<Chain> {
             ));
         }
     }
+    // These stay when no range is left to kube-proxy, as the datapath learns of that after us.
+    let unjudged = format!("meta mark & {UNJUDGED_MARK:#x} != 0 iifname {gateway}");
+    let drop_unjudged = format!("counter name \"{UNJUDGED_COUNTER}\" drop");
     let chains = [
         (
             "tunnel_in",
@@ -87,9 +92,46 @@ pub fn chains(node: &NodeNetwork) -> Vec<Chain> {
             "nat hook postrouting priority 100",
             source_nat(node, &gateway),
         ),
+        (
+            "mark_output",
+            "filter hook output priority 300",
+            mark_own_packets(node),
+        ),
+        (
+            "mark_forward",
+            "filter hook forward priority 300",
+            vec![
+                format!("{unjudged} oifname != {gateway} {drop_unjudged}"),
+                format!(
+                    "meta mark & {FROM_NODE_MARK:#x} != 0 oifname {gateway} \
+                     meta mark set meta mark & {:#x}",
+                    !FROM_NODE_MARK
+                ),
+            ],
+        ),
+        (
+            "mark_input",
+            "filter hook input priority -300",
+            vec![format!("{unjudged} {drop_unjudged}")],
+        ),
     ];
     let chains = chains.map(|(name, hook, rules)| Chain { name, hook, rules });
     chains.into_iter().filter(|c| !c.rules.is_empty()).collect()
+}
+
+/// By destination, because the hook is still told the link that was chosen before translation. By
+/// source too, because IPVS sends what it forwards through this hook.
+fn mark_own_packets(node: &NodeNetwork) -> Vec<String> {
+    let rules = node.pod_cidrs.iter().flat_map(|cidr| {
+        let ip = words(cidr.family()).header;
+        let to_pods = format!("{ip} daddr {cidr} {ip} daddr != {}", cidr.gateway());
+        let others = !(FROM_NODE_MARK | UNJUDGED_MARK);
+        [
+            format!("{to_pods} meta mark set meta mark & {others:#x}"),
+            format!("{to_pods} fib saddr type local meta mark set meta mark | {FROM_NODE_MARK:#x}"),
+        ]
+    });
+    rules.collect()
 }
 
 fn source_nat(node: &NodeNetwork, gateway: &str) -> Vec<String> {
@@ -150,7 +192,8 @@ impl Script {
     pub fn fill_table(&mut self, chains: &[Chain]) {
         self.line("add table", "");
         self.line("flush table", "");
-        self.line("add counter", COUNTER);
+        self.line("add counter", TUNNEL_COUNTER);
+        self.line("add counter", UNJUDGED_COUNTER);
         self.line("add set", format_args!("{REVISION} {{ type mark; }}"));
         for Words {
             datatype,
@@ -247,9 +290,12 @@ mod tests {
     }
 
     #[test]
-    fn with_no_tunnel_and_no_masquerade_only_connection_tracking_is_left() {
+    fn with_no_tunnel_and_no_masquerade_only_connection_tracking_and_marks_are_left() {
         let chains = chains(&node(false, None));
-        assert_eq!(chains.len(), 1);
+        assert_eq!(
+            Vec::from_iter(chains.iter().map(|chain| chain.name)),
+            ["source_nat", "mark_output", "mark_forward", "mark_input"]
+        );
         assert_eq!(chains[0].rules.len(), 1);
         assert!(chains[0].rules[0].starts_with("ct state"));
     }

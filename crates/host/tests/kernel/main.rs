@@ -3,6 +3,7 @@
 
 mod firewall;
 mod fixture;
+mod marks;
 mod monitor;
 mod node;
 mod peers;
