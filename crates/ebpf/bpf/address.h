@@ -2,6 +2,9 @@
 /* Small operations on addresses and flows. */
 #pragma once
 
+#include <linux/in.h>
+#include <linux/in6.h>
+
 #include "maps.h"
 
 static __always_inline bool is_ipv6(const struct addr *a)
@@ -46,10 +49,23 @@ static __always_inline __be32 ports_of(const struct flow *flow)
 	return ports;
 }
 
+/* The protocol and ICMP's fields. */
+static __always_inline __u32 kind_of(const struct flow *flow)
+{
+	return *(const __u32 *)&flow->protocol;
+}
+
 static __always_inline bool same_flow(const struct flow *a, const struct flow *b)
 {
 	return same_addresses(a, b) && ports_of(a) == ports_of(b) && a->link == b->link &&
-	       a->protocol == b->protocol;
+	       kind_of(a) == kind_of(b);
+}
+
+static __always_inline bool is_icmp(const struct flow *flow)
+{
+	if (flow->protocol != IPPROTO_ICMP && flow->protocol != IPPROTO_ICMPV6)
+		return false;
+	return is_ipv6(&flow->src) == (flow->protocol == IPPROTO_ICMPV6);
 }
 
 /* Field by field: a compound literal would be built on the stack first. */
@@ -61,7 +77,9 @@ static __always_inline void reverse_flow(struct flow *to, const struct flow *fro
 	to->dport = from->sport;
 	to->link = from->link;
 	to->protocol = from->protocol;
-	__builtin_memset(to->zero, 0, sizeof(to->zero));
+	to->icmp_type = from->icmp_type;
+	to->icmp_code = from->icmp_code;
+	to->icmp_reply = from->icmp_reply ^ is_icmp(from);
 }
 
 /* IPv4's link-local range counts: node-local DNS caches and cloud services live there. */

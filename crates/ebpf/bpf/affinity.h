@@ -47,6 +47,18 @@ __verified_alone int remember_endpoint(const struct flow *flow, const struct end
 	return 0;
 }
 
+/* So that a client is not held to an endpoint that it may not use. */
+__verified_alone int forget_endpoint(const struct flow *flow)
+{
+	struct affinity_key key;
+
+	if (!flow)
+		return 0;
+	key = affinity_key_of(flow);
+	bpf_map_delete_elem(&affinities, &key);
+	return 0;
+}
+
 static __always_inline void keep_affinity(const struct flow *flow, struct choice *choice)
 {
 	struct choice last = *choice;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
-/* Turns a Pod's packet into the switch's own answer to it, and sends that back. */
+/* Turns a packet into the switch's own answer to it. */
 #pragma once
 
 #include "packet.h"
@@ -67,34 +67,37 @@ static __always_inline __u32 pseudo_header_sum(const struct answer *a, const str
 		      sum_of(dst, sizeof(*dst), sum_of(&rest, sizeof(rest), 0)));
 }
 
-/* Adds the headers and the checksum to what `store_answer` stored. Returns the program's verdict. */
-__verified_alone int send_answer(struct __sk_buff *skb, const struct packet *p, const struct answer *a)
+/* Adds the headers and the checksum to what `store_answer` stored. */
+__verified_alone int finish_answer(struct __sk_buff *skb, const struct packet *p,
+				   const struct answer *a)
 {
 	__u32 checksum;
 
-	if (!p || !a)
-		return drop(DROP_INTERNAL);
-	checksum = ETH_HLEN + ip_header_length(&p->flow) + a->checksum_offset;
-	if (turn_frame_around(skb) || store_ip_header(skb, a, &p->flow.src))
-		return drop(DROP_INTERNAL);
+	if (!p || !a || turn_frame_around(skb) || store_ip_header(skb, a, &p->flow.src))
+		return -1;
 	if (!a->checksum_offset)
-		return send_to_pod(skb, p->flow.link);
-	/* Not bpf_l4_csum_replace, which would leave the sum to a device if the Pod's packet did. */
-	if (bpf_l3_csum_replace(skb, checksum, 0, a->sum, 0) ||
-	    (a->protocol != IPPROTO_ICMP &&
-	     bpf_l3_csum_replace(skb, checksum, 0, pseudo_header_sum(a, &p->flow.src), 0)))
-		return drop(DROP_INTERNAL);
-	return send_to_pod(skb, p->flow.link);
+		return 0;
+	checksum = ETH_HLEN + ip_header_length(&p->flow) + a->checksum_offset;
+	if (bpf_l3_csum_replace(skb, checksum, 0, a->sum, 0))
+		return -1;
+	return a->protocol != IPPROTO_ICMP &&
+	       bpf_l3_csum_replace(skb, checksum, 0, pseudo_header_sum(a, &p->flow.src), 0);
 }
 
-/* Moves the transport header up. The kernel would not cut the packet short of a checksum field that
- * the Pod left to its device.
+/* Gives the frame a length, and makes the kernel forget what it knew of its checksum.
+ *
+ * The sender may have left the checksum to a device, which would then spoil the answer's. That is
+ * forgotten once more is cut from the front than came before the transport header. A sum that a NIC
+ * made is forgotten when the tail moves.
  */
-static __always_inline long remove_options(struct __sk_buff *skb, __u32 length)
+static __always_inline long resize_frame(struct __sk_buff *skb, const struct packet *p, __u32 length)
 {
-	if (!length)
-		return 0;
-	return bpf_skb_adjust_room(skb, -length, BPF_ADJ_ROOM_NET, BPF_F_ADJ_ROOM_FIXED_GSO);
+	__u32 cut = (p->l4 + 4) & ~3;
+
+	if (length + cut == skb->len)
+		cut += 4;
+	return bpf_skb_change_tail(skb, length + cut, 0) ?:
+		       bpf_skb_adjust_room(skb, -cut, BPF_ADJ_ROOM_NET, 0);
 }
 
 /* Replaces what follows the IP header with `length` bytes of a zero-padded buffer. */
@@ -106,8 +109,7 @@ static __always_inline long store_answer(struct __sk_buff *skb, const struct pac
 
 	a->length = length;
 	a->sum = sum_of(buffer, room, 0);
-	if (remove_options(skb, p->l4 - l4) || bpf_skb_change_tail(skb, l4 + length, 0) ||
-	    !check_length(&length, room))
+	if (resize_frame(skb, p, l4 + length) || !check_length(&length, room))
 		return -1;
 	return bpf_skb_store_bytes(skb, l4, buffer, length, 0);
 }

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
-/* Opens connections, and keeps them true to the Pods, peers and Services of the moment.
+/* Opens connections, and carries packets along them.
  *
  * A flow includes the link that it arrives on. So a packet that matches a connection has passed the
  * source check, a reply leaves by the link that its request came in on, and a Pod that takes over
@@ -8,79 +8,66 @@
 #pragma once
 
 #include "affinity.h"
-#include "lifetime.h"
-#include "route.h"
-#include "service.h"
+#include "review.h"
 
-/* Outside `enum drop_reason`, with which these share a return value. */
-#define UNTRACKED (-1)
-#define TRANSLATED (-2)
-#define REFUSE_EMPTY_SERVICE (-3)
-#define REFUSE_LOST_CONNECTION (-4)
-
-/* Whether a new connection could be given the same server. */
-__verified_alone int is_still_chosen(const struct connection *c)
+static __always_inline int carry(const struct match *m, const struct packet *p, struct hop *hop,
+				 __u32 now)
 {
-	struct endpoint endpoint = {};
-
-	if (!c || !is_pod_link(c->side[CLIENT].flow.link))
-		return true;
-	endpoint.addr = c->side[SERVER].flow.src;
-	endpoint.port = c->side[SERVER].flow.sport;
-	return find_endpoint(&c->side[CLIENT].flow, &endpoint) ==
-	       (c->service ? SERVICE_ENDPOINT : SERVICE_NONE);
+	if (!follow_connection(m, hop))
+		return UNTRACKED;
+	observe(m, p, now);
+	count_packet(m->connection, p);
+	return 0;
 }
 
-/* TCP and SCTP keep an endpoint that has left its Service. UDP moves with the client's next
- * datagram, and replies that are on their way still arrive until then.
- */
-static __always_inline bool still_holds(const struct match *m, const struct packet *p, __u32 epoch)
+/* Traffic that the Node forwards may come to use the address and port that the Node itself did. */
+static __always_inline bool poses_as_node(const struct match *m, const struct packet *p)
 {
-	struct connection *c = m->connection;
-	bool opens = opens_connection(p);
-
-	if (m->sender->epoch == epoch && !opens)
-		return true;
-	if ((opens && c->closed) || !is_still_routed(c))
-		return false;
-	if (m->sender == &c->side[CLIENT] && (opens || p->flow.protocol == IPPROTO_UDP) &&
-	    !is_still_chosen(c))
-		return false;
-	m->sender->epoch = epoch;
-	return true;
+	return m->connection->traits & ~p->traits & TRAIT_FROM_NODE && (m->side & 1) == CLIENT;
 }
 
-/* Fills `hop` from the packet's connection, or returns UNTRACKED. Verified with each caller, which
- * spares every packet a copy of its flow.
- */
-static __noinline int continue_connection(const struct packet *p, struct hop *hop, __u32 epoch)
+/* Verified with each caller, which spares every packet a copy of its flow. */
+static __noinline int carry_unless_in_doubt(const struct packet *p, struct hop *hop, struct doubt *d)
 {
 	__u32 now = now_seconds();
 	struct match m;
 
 	if (!find_connection(&p->flow, now, &m))
 		return UNTRACKED;
-	if (!still_holds(&m, p, epoch)) {
-		remove_connection(m.connection, m.version);
+	if (is_stale(&m, d) || opens_connection(p) || poses_as_node(&m, p))
+		return raise_doubt(d, &m);
+	return carry(&m, p, hop, now);
+}
+
+__verified_alone int carry_reviewed(const struct packet *p, struct hop *hop, const struct doubt *d)
+{
+	struct match m;
+
+	if (!p || !hop || !d || !match_side(d->side, &m) || m.version != d->version)
 		return UNTRACKED;
-	}
-	if (!follow_connection(&m, hop))
-		return UNTRACKED;
-	observe(&m, p, now);
-	return 0;
+	return carry(&m, p, hop, now_seconds());
+}
+
+/* Fills `hop` from the packet's connection. Returns as `review` does. */
+static __always_inline int continue_connection(const struct packet *p, struct hop *hop,
+					       struct doubt *d)
+{
+	int result = carry_unless_in_doubt(p, hop, d);
+
+	return result != IN_DOUBT ? result : review(p, hop, d) ?: carry_reviewed(p, hop, d);
 }
 
 /* Another Node answers a Pod through the tunnel, even if it was asked at one of its own addresses
  * and so through the gateway. Returns as `continue_connection` does.
  */
-static __always_inline int continue_from_gateway(struct packet *p, struct hop *hop, __u32 epoch)
+static __always_inline int continue_from_gateway(struct packet *p, struct hop *hop, struct doubt *d)
 {
 	int result;
 
 	if (p->flow.link != LINK_TUNNEL || opens_connection(p))
 		return UNTRACKED;
 	p->flow.link = LINK_GATEWAY;
-	result = continue_connection(p, hop, epoch);
+	result = continue_connection(p, hop, d);
 	p->flow.link = LINK_TUNNEL;
 	return result;
 }
@@ -115,16 +102,18 @@ __verified_alone int translate(const struct packet *p, struct hop *hop)
 
 /* Describes the connection that `p` opens, in a busy slot. */
 __verified_alone int fill_slot(struct connection *c, const struct packet *p, const struct hop *hop,
-			       __u32 now)
+			       const struct judgement *j, __u32 now)
 {
 	struct match m;
 
-	if (!c || !p || !hop)
+	if (!c || !p || !hop || !j)
 		return DROP_INTERNAL;
 	__builtin_memset(c->side, 0, sizeof(c->side));
 	c->opened = now;
-	c->established = c->closed = false;
-	c->picked_up = is_mid_stream(p);
+	c->established = c->closed = c->revoked = false;
+	c->traits = is_mid_stream(p) ? TRAIT_PICKED_UP : 0;
+	keep_judgement(c, j);
+	c->traffic = c->traits & TRAIT_COUNTED ? traffic_of(p) : 0;
 	c->node = hop->node;
 	c->side[CLIENT].flow = p->flow;
 	reverse_flow(&c->side[SERVER].flow, &hop->flow);
@@ -134,46 +123,89 @@ __verified_alone int fill_slot(struct connection *c, const struct packet *p, con
 	return 0;
 }
 
-/* Decides where a packet without a connection goes, and remembers it. For a packet from the tunnel,
- * `hop->node` is the sender. TCP is picked up in mid-stream, unless it is for a Service.
+/* Checks the source of a packet without a connection, and fills `hop` for it. For a packet from the
+ * tunnel, `hop->node` is the sender. Returns TRANSLATED in place of 0 if it is for a Service.
  */
-__verified_alone int open_connection(const struct packet *p, struct hop *hop, __u32 epoch)
+static __always_inline int find_way(const struct packet *p, struct hop *hop)
 {
-	const struct pod *pod = NULL;
-	struct connection *c;
-	int result = 0, slot;
-	bool service;
-	__u32 now;
+	int result = 0;
 
-	if (!p || !hop)
-		return DROP_INTERNAL;
 	hop->flow = p->flow;
 	if (is_pod_link(p->flow.link)) {
-		pod = sending_pod(&p->flow);
-		if (!pod)
+		const struct pod *pod = bpf_map_lookup_elem(&pods, &p->flow.src);
+
+		if (!pod || pod->ifindex != p->flow.link)
 			return DROP_SPOOFED_SOURCE;
 		if (has_ports(p->flow.protocol))
 			result = translate(p, hop);
 	}
-	service = result == TRANSLATED;
-	if (!result || service)
-		result = route(hop, p->flow.link);
-	if (result)
+	if (result && result != TRANSLATED)
 		return result;
+	return route(hop, p->flow.link) ?: result;
+}
 
-	now = now_seconds();
+/* Gives a connection that is allowed a slot. */
+__verified_alone int add_connection(const struct packet *p, struct hop *hop,
+				    const struct judgement *j, __u32 epoch)
+{
+	__u32 now = now_seconds();
+	const struct pod *pod;
+	struct connection *c;
+	int result, slot;
+
+	if (!p || !hop)
+		return DROP_INTERNAL;
 	slot = claim_slot(now);
 	c = array_at(&connections, slot);
 	if (!c)
 		return DROP_TABLE_FULL;
-	fill_slot(c, p, hop, now);
-	c->service = service;
+	fill_slot(c, p, hop, j, now);
 	c->side[CLIENT].epoch = c->side[SERVER].epoch = epoch;
-	if (pod)
+	pod = bpf_map_lookup_elem(&pods, &c->side[CLIENT].flow.src);
+	if (pod && is_pod_link(p->flow.link))
 		copy_mac(c->side[CLIENT].mac, pod->mac);
 	else
 		copy_mac(c->side[CLIENT].mac, gateway_mac);
 	result = publish_slot(slot, now, has_ports(p->flow.protocol) ? PORT_ATTEMPTS : 1);
 	hop->flow.sport = c->side[SERVER].flow.dport;
 	return result;
+}
+
+/* Judges a packet that has found its way, and remembers its connection if it is allowed. */
+__verified_alone int admit(const struct packet *p, struct hop *hop, __u32 epoch, __u32 service)
+{
+	struct judgement j;
+	int reason;
+
+	if (!p || !hop)
+		return DROP_INTERNAL;
+	__builtin_memset(&j, 0, sizeof(j));
+	j.client_link = p->flow.link;
+	j.traits = p->traits;
+	reason = judge(&p->flow, &hop->flow, &j);
+	if (reason && service)
+		forget_endpoint(&p->flow);
+	spot_repeats(&p->flow, &hop->flow, &j);
+	if (reason)
+		return deny(p, &hop->flow, &j, reason);
+
+	hop->unjudged = j.traits & TRAIT_UNJUDGED;
+	/* A reply that nobody asked for gets no connection, which would let requests through. */
+	if (p->flow.icmp_reply)
+		return record(p, &hop->flow, &j, traffic_of(p));
+	if (service)
+		j.traits |= TRAIT_SERVICE;
+	return add_connection(p, hop, &j, epoch) ?: record(p, &hop->flow, &j, 0);
+}
+
+/* Decides where a packet without a connection goes, and remembers it. TCP is picked up in
+ * mid-stream, unless it is for a Service.
+ */
+static __always_inline int open_connection(const struct packet *p, struct hop *hop, __u32 epoch)
+{
+	int result = find_way(p, hop);
+
+	if (result && result != TRANSLATED)
+		return result;
+	return admit(p, hop, epoch, result == TRANSLATED);
 }

@@ -6,6 +6,22 @@
 
 #include "maps.h"
 
+/* What else can become of a packet. These share a return value with `enum drop_reason`. */
+#define UNTRACKED (-1)
+#define TRANSLATED (-2)
+#define IN_DOUBT (-3)
+#define FRAGMENT_HELD (-4)
+#define REFUSE_EMPTY_SERVICE (-5)
+#define REFUSE_LOST_CONNECTION (-6)
+#define REJECT_EGRESS (-7)
+#define REJECT_INGRESS (-8)
+
+static __always_inline bool is_denial(int result)
+{
+	return result == DROP_EGRESS_POLICY || result == DROP_INGRESS_POLICY ||
+	       result == DROP_POLICY_MISSING || result == REJECT_EGRESS || result == REJECT_INGRESS;
+}
+
 static __always_inline void count_drop(enum drop_reason reason)
 {
 	__u64 *count = array_at(&drops, reason);

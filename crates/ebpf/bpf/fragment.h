@@ -13,8 +13,6 @@
 #define DATAGRAM_SECONDS 5
 /* A datagram of 64 kB at IPv4's smallest MTU. */
 #define FRAGMENTS_PER_DATAGRAM 128
-/* Outside `enum drop_reason`, with which it shares a return value. */
-#define FRAGMENT_HELD (-5)
 
 static __always_inline struct datagram_key datagram_key_of(const struct packet *p)
 {
@@ -103,7 +101,7 @@ __verified_alone int follow_first_fragment(struct __sk_buff *skb, const struct p
 	barrier();
 	*hop = d->hop;
 	count_fragment(&key, d, p);
-	return result;
+	return !result && hop->flow.link == LINK_NONE ? DROP_ORPHAN_FRAGMENT : result;
 }
 
 /* Records where a first fragment goes. Returns the ticket of a held fragment, or 0. */
@@ -129,6 +127,15 @@ __verified_alone __u32 route_datagram(const struct packet *p, const struct hop *
 	}
 	count_fragment(&key, d, p);
 	return held;
+}
+
+/* Voids the fragments that came before a denied first one, and has those after it dropped. They
+ * would otherwise follow an allowed datagram with the same id.
+ */
+static __always_inline void deny_datagram(const struct packet *p, struct hop *hop)
+{
+	hop->flow.link = LINK_NONE;
+	route_datagram(p, hop);
 }
 
 /* Puts a held fragment into `skb` and sends a copy. Returns the next ticket, or 0. */

@@ -2,9 +2,8 @@
 /* Forwards an ICMP error along the connection that it quotes, translating the quotation too. */
 #pragma once
 
+#include "review.h"
 #include "rewrite.h"
-#include "route.h"
-#include "table.h"
 
 /* The quoted transport checksum stays as it was: it covers bytes that need not be quoted, so no
  * receiver checks it.
@@ -31,17 +30,19 @@ __verified_alone int rewrite_quotation(struct __sk_buff *skb, const struct packe
 }
 
 /* Fills `hop` as for a reply to the quoted packet. */
-__verified_alone int follow_quotation(const struct flow *quoted, struct hop *hop)
+__verified_alone int follow_quotation(const struct flow *quoted, struct hop *hop, struct doubt *d)
 {
 	struct flow reply;
 	struct match m;
 
-	if (!quoted || !hop)
+	if (!quoted || !hop || !d)
 		return DROP_INTERNAL;
 	reverse_flow(&reply, quoted);
-	if (!find_connection(&reply, now_seconds(), &m) || !follow_connection(&m, hop))
+	if (!find_connection(&reply, now_seconds(), &m))
 		return DROP_NO_CONNECTION;
-	return 0;
+	if (is_stale(&m, d))
+		return raise_doubt(d, &m);
+	return follow_connection(&m, hop) ? 0 : DROP_NO_CONNECTION;
 }
 
 /* Whether the transport's first eight bytes, if it has that many, are inside the error. */
@@ -52,8 +53,8 @@ static __always_inline bool is_quoted_enough(const struct packet *error, const s
 	return quoted->l4 + needed <= error->l4 + error->l4_length;
 }
 
-/* Fills `hop`. */
-__verified_alone int relate_icmp_error(struct __sk_buff *skb, const struct packet *p, struct hop *hop)
+__verified_alone int relate_unless_in_doubt(struct __sk_buff *skb, const struct packet *p,
+					    struct hop *hop, struct doubt *d)
 {
 	struct packet quoted = {};
 	int reason;
@@ -68,18 +69,18 @@ __verified_alone int relate_icmp_error(struct __sk_buff *skb, const struct packe
 	if (quoted.kind != PACKET_PLAIN)
 		return DROP_NO_CONNECTION;
 	quoted.flow.link = p->flow.link;
-	reason = follow_quotation(&quoted.flow, hop);
+	reason = follow_quotation(&quoted.flow, hop, d);
 
 	/* A remote Pod's packet to a Node's own address passes only the Pod's switch, by its gateway.
 	 * The error returns through the tunnel, for that switch to judge.
 	 */
-	if (reason && p->flow.link == LINK_GATEWAY) {
+	if (reason == DROP_NO_CONNECTION && p->flow.link == LINK_GATEWAY) {
 		hop->flow = p->flow;
 		return !route(hop, LINK_GATEWAY) && hop->flow.link == LINK_TUNNEL ? 0 : reason;
 	}
-	if (reason && p->flow.link == LINK_TUNNEL) {
+	if (reason == DROP_NO_CONNECTION && p->flow.link == LINK_TUNNEL) {
 		quoted.flow.link = LINK_GATEWAY;
-		reason = follow_quotation(&quoted.flow, hop);
+		reason = follow_quotation(&quoted.flow, hop, d);
 	}
 	if (reason)
 		return reason;
@@ -90,4 +91,15 @@ __verified_alone int relate_icmp_error(struct __sk_buff *skb, const struct packe
 	if (!same_addr(&p->flow.src, &quoted.flow.dst))
 		hop->flow.src = p->flow.src;
 	return reason;
+}
+
+/* Fills `hop`. */
+static __always_inline int relate_icmp_error(struct __sk_buff *skb, const struct packet *p,
+					     struct hop *hop, struct doubt *d)
+{
+	int result = relate_unless_in_doubt(skb, p, hop, d);
+
+	if (result == IN_DOUBT)
+		result = review(p, hop, d) ?: relate_unless_in_doubt(skb, p, hop, d);
+	return result < 0 ? DROP_NO_CONNECTION : result;
 }

@@ -90,7 +90,8 @@ static __always_inline __u32 longest_lifetime(const struct connection *c)
 	if (!c->established)
 		return OPENING_SECONDS;
 	/* What was picked up may be the last echo of a connection, and can be picked up again. */
-	if (c->picked_up || client->sent != client->acked || server->sent != server->acked)
+	if (c->traits & TRAIT_PICKED_UP || client->sent != client->acked ||
+	    server->sent != server->acked)
 		return UNACKNOWLEDGED_SECONDS;
 	return has_ended(client) || has_ended(server) ? HALF_CLOSED_SECONDS : ~0U;
 }

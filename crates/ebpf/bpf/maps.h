@@ -26,6 +26,9 @@ const volatile __u32 connection_capacity = 1;
 const volatile __u32 tcp_idle_seconds;
 const volatile __u32 udp_idle_seconds;
 const volatile __u32 tunnel_vni;
+const volatile __u32 from_node_mark;
+const volatile __u32 unjudged_mark;
+const volatile __u32 log_rate;
 const volatile __u8 gateway_mac[6];
 const volatile __u8 port_mac[6];
 
@@ -64,10 +67,21 @@ MAP(datagrams, LRU_HASH, struct datagram_key, struct datagram, SET_BY_AGENT, 0);
 MAP(fragments, ARRAY, __u32, struct held_fragment, HELD_FRAGMENTS, 0);
 MAP(cursors, ARRAY, __u32, struct cursors, 1, 0);
 MAP(drops, PERCPU_ARRAY, __u32, __u64, DROP_REASON_ROOM, 0);
+MAP(handovers, ARRAY, __u32, struct handover, 1 << HANDOVER_BITS, 0);
+MAP(log_budget, ARRAY, __u32, struct log_budget, 1, 0);
+
+/* Room for 7,281 events. */
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 512 << 10);
+} events SEC(".maps");
 
 /* No map has these types, so nothing else puts them into the object for the agent. */
 const enum drop_reason *const shared_drop_reason;
 const enum slot_phase *const shared_slot_phase;
+const enum connection_trait *const shared_connection_trait;
+const enum rule_place *const shared_rule_place;
+const struct event *const shared_event;
 const enum policy_direction *const shared_policy_direction;
 const enum policy_space *const shared_policy_space;
 const enum policy_constant *const shared_policy_constant;

@@ -113,7 +113,8 @@ __verified_alone int answer_solicitation(struct __sk_buff *skb, const struct pac
 	if (is_gateway(&a.src))
 		advertisement.flags |= ADVERTISE_ROUTER;
 	copy_mac(advertisement.mac, gateway_mac);
-	if (store_answer(skb, p, &a, &advertisement, sizeof(advertisement), sizeof(advertisement)))
+	if (store_answer(skb, p, &a, &advertisement, sizeof(advertisement), sizeof(advertisement)) ||
+	    finish_answer(skb, p, &a))
 		return drop(DROP_INTERNAL);
-	return send_answer(skb, p, &a);
+	return send_to_pod(skb, p->flow.link);
 }

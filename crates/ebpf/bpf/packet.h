@@ -28,10 +28,13 @@
 enum icmp_type {
 	ICMP4_ECHO_REPLY = 0,
 	ICMP4_UNREACHABLE = 3,
+	ICMP4_SOURCE_QUENCH = 4,
 	ICMP4_REDIRECT = 5,
 	ICMP4_ECHO = 8,
 	ICMP4_TIME_EXCEEDED = 11,
 	ICMP4_PARAMETER_PROBLEM = 12,
+	ICMP4_TIMESTAMP = 13,
+	ICMP4_TIMESTAMP_REPLY = 14,
 	ICMP6_UNREACHABLE = 1,
 	ICMP6_TOO_BIG = 2,
 	ICMP6_ECHO = 128,
@@ -84,6 +87,7 @@ struct packet {
 	/* TCP's flags. SCTP's INIT counts as a SYN, and the chunks that end it as a RST. */
 	__u8 flags;
 	__u8 may_fragment; /* IPv4 without "don't fragment" */
+	__u8 traits;	   /* TRAIT_FROM_NODE, if its mark says so */
 };
 
 /* For a length from 1 to `room`, and in a form that Linux 6.1 can follow: it learns nothing from a
@@ -114,6 +118,19 @@ static __always_inline bool opens_connection(const struct packet *p)
 static __always_inline bool is_mid_stream(const struct packet *p)
 {
 	return p->flow.protocol == IPPROTO_TCP && !opens_connection(p);
+}
+
+static __always_inline __u32 ip_length(const struct packet *p)
+{
+	return p->l4 + p->l4_length - ETH_HLEN;
+}
+
+/* As the header has it. Each reply's type is its request's and one, but for IPv4's echo. */
+static __always_inline __u8 icmp_type_of(const struct flow *flow)
+{
+	if (flow->icmp_reply && flow->icmp_type == ICMP4_ECHO)
+		return ICMP4_ECHO_REPLY;
+	return flow->icmp_type + flow->icmp_reply;
 }
 
 static __always_inline __u32 ip_header_length(const struct flow *flow)
@@ -208,18 +225,24 @@ static __always_inline void classify_icmp(struct packet *p, const struct icmp_he
 {
 	__u8 type = icmp->type;
 
-	if (type == (ipv6 ? ICMP6_ECHO : ICMP4_ECHO))
+	p->flow.icmp_type = type;
+	p->flow.icmp_code = icmp->code;
+	if (ipv6 ? type == ICMP6_ECHO : type == ICMP4_ECHO || type == ICMP4_TIMESTAMP) {
 		p->flow.sport = icmp->id;
-	else if (type == (ipv6 ? ICMP6_ECHO_REPLY : ICMP4_ECHO_REPLY))
+	} else if (ipv6 ? type == ICMP6_ECHO_REPLY :
+			  type == ICMP4_ECHO_REPLY || type == ICMP4_TIMESTAMP_REPLY) {
 		p->flow.dport = icmp->id;
-	else if (ipv6 ? type < ICMP6_ECHO :
-			type == ICMP4_UNREACHABLE || type == ICMP4_TIME_EXCEEDED ||
-				 type == ICMP4_PARAMETER_PROBLEM)
+		p->flow.icmp_type = type == ICMP4_ECHO_REPLY ? ICMP4_ECHO : type - 1;
+		p->flow.icmp_reply = true;
+	} else if (ipv6 ? type < ICMP6_ECHO :
+			  type == ICMP4_UNREACHABLE || type == ICMP4_TIME_EXCEEDED ||
+				   type == ICMP4_PARAMETER_PROBLEM) {
 		p->kind = PACKET_ICMP_ERROR;
-	else if (ipv6 && type == ICMP6_SOLICITATION)
+	} else if (ipv6 && type == ICMP6_SOLICITATION) {
 		p->kind = PACKET_SOLICITATION;
-	else if (ipv6 ? type <= ICMP6_REDIRECT : type == ICMP4_REDIRECT)
+	} else if (ipv6 ? type <= ICMP6_REDIRECT : type == ICMP4_REDIRECT) {
 		p->kind = PACKET_LINK_CONTROL;
+	}
 }
 
 /* Fills a zeroed `p` from the IP header at `l3` and the eight bytes after it, which is all that an

@@ -1,8 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
-/* Refuses a Pod's packet: with a reset for TCP, an abort for SCTP, and an ICMP error for UDP.
+/* Refuses a packet: with a reset for TCP, an abort for SCTP, and an ICMP error for UDP.
  *
  * ICMP would not do for all. SCTP ignores it, and so does TCP while connect() holds the socket.
- * A packet that is only too big gets ICMP, whatever its protocol.
+ * A packet that is only too big gets ICMP, whatever its protocol, and so does SCTP that a rule
+ * rejects, as in Antrea.
  */
 #pragma once
 
@@ -13,6 +14,8 @@
 #define QUOTED_BYTES 88
 #define ICMP4_PORT_UNREACHABLE 3
 #define ICMP4_FRAGMENTATION_NEEDED 4
+#define ICMP4_PROHIBITED 10
+#define ICMP6_PROHIBITED 1
 #define ICMP6_PORT_UNREACHABLE 4
 
 #define SCTP_TAG_OFFSET 4
@@ -71,9 +74,13 @@ __verified_alone int store_abort(struct __sk_buff *skb, const struct packet *p, 
 	return store_answer(skb, p, a, &sctp, sizeof(sctp), sizeof(sctp));
 }
 
-/* "Too big" for this MTU, or "port unreachable" if it is 0. */
+static __always_inline bool is_rejection(enum drop_reason reason)
+{
+	return reason == DROP_EGRESS_POLICY || reason == DROP_INGRESS_POLICY;
+}
+
 __verified_alone int store_icmp_error(struct __sk_buff *skb, const struct packet *p,
-				      struct answer *a, __u32 mtu)
+				      struct answer *a, enum drop_reason reason, __u32 mtu)
 {
 	struct {
 		struct icmp_header icmp;
@@ -87,11 +94,14 @@ __verified_alone int store_icmp_error(struct __sk_buff *skb, const struct packet
 	ipv6 = is_ipv6(&p->flow.src);
 	a->protocol = ipv6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP;
 	a->checksum_offset = offsetof(struct icmp_header, checksum);
-	if (mtu) {
+	if (reason == DROP_TOO_BIG) {
 		error.icmp.type = ipv6 ? ICMP6_TOO_BIG : ICMP4_UNREACHABLE;
 		error.icmp.code = ipv6 ? 0 : ICMP4_FRAGMENTATION_NEEDED;
 		/* Both families have it in the last two bytes. */
 		error.icmp.sequence = bpf_htons(mtu);
+	} else if (is_rejection(reason)) {
+		error.icmp.type = ipv6 ? ICMP6_UNREACHABLE : ICMP4_UNREACHABLE;
+		error.icmp.code = ipv6 ? ICMP6_PROHIBITED : ICMP4_PROHIBITED;
 	} else {
 		error.icmp.type = ipv6 ? ICMP6_UNREACHABLE : ICMP4_UNREACHABLE;
 		error.icmp.code = ipv6 ? ICMP6_PORT_UNREACHABLE : ICMP4_PORT_UNREACHABLE;
@@ -104,24 +114,39 @@ __verified_alone int store_icmp_error(struct __sk_buff *skb, const struct packet
 	return store_answer(skb, p, a, &error, sizeof(error.icmp) + length, sizeof(error));
 }
 
-/* Returns the program's verdict. */
-__verified_alone int refuse(struct __sk_buff *skb, const struct packet *p, enum drop_reason reason)
+/* Nothing that is itself a refusal does, so two ends that both reject start no loop. */
+static __always_inline bool deserves_answer(const struct packet *p)
+{
+	return !(p->flags & TCP_RST) && is_routable(&p->flow.src) &&
+	       !(p->flow.protocol == IPPROTO_ICMP && p->flow.icmp_type == ICMP4_SOURCE_QUENCH);
+}
+
+/* Answers by the link that the packet came in on. For the tunnel, `hop->node` is its sender.
+ * Returns the program's verdict.
+ */
+__verified_alone int refuse(struct __sk_buff *skb, const struct packet *p, struct hop *hop,
+			    enum drop_reason reason)
 {
 	const struct node_settings *settings = array_at(&node, 0);
 	struct answer a = {};
 	int error;
 
 	count_drop(reason);
-	if (!p || !settings || p->flags & TCP_RST)
+	if (!p || !hop || !settings || !deserves_answer(p))
 		return TC_ACT_SHOT;
 	a.src = p->flow.dst;
-	if (reason == DROP_TOO_BIG)
-		error = store_icmp_error(skb, p, &a, settings->mtu);
-	else if (p->flow.protocol == IPPROTO_TCP)
+	if (reason != DROP_TOO_BIG && p->flow.protocol == IPPROTO_TCP)
 		error = store_reset(skb, p, &a);
-	else if (p->flow.protocol == IPPROTO_SCTP)
+	else if (reason != DROP_TOO_BIG && p->flow.protocol == IPPROTO_SCTP && !is_rejection(reason))
 		error = store_abort(skb, p, &a);
 	else
-		error = store_icmp_error(skb, p, &a, 0);
-	return error ? drop(DROP_INTERNAL) : send_answer(skb, p, &a);
+		error = store_icmp_error(skb, p, &a, reason, settings->mtu);
+	if (error || finish_answer(skb, p, &a))
+		return drop(DROP_INTERNAL);
+	if (is_pod_link(p->flow.link))
+		return send_to_pod(skb, p->flow.link);
+	hop->flow.link = p->flow.link;
+	hop->unjudged = false;
+	copy_mac(hop->mac, gateway_mac);
+	return send(skb, hop, SEND_PACKET);
 }

@@ -190,7 +190,7 @@ __verified_alone int send(struct __sk_buff *skb, const struct hop *hop, enum sen
 	if (bpf_skb_store_bytes(skb, 0, macs, sizeof(macs), 0))
 		return drop(DROP_INTERNAL);
 	/* A mark means nothing in a Pod, and would be misread on the tunnel's outer packet. */
-	skb->mark = 0;
+	skb->mark = hop->unjudged && ifindex == LINK_GATEWAY ? unjudged_mark : 0;
 
 	if (ifindex == LINK_GATEWAY) {
 		ifindex = settings->gateway_ifindex;

@@ -7,30 +7,43 @@
 #include "refuse.h"
 #include "upkeep.h"
 
-static __always_inline int track(struct packet *p, struct hop *hop)
+static __always_inline int track(struct __sk_buff *skb, struct packet *p, struct hop *hop)
 {
 	const struct node_settings *settings = array_at(&node, 0);
-	__u32 epoch;
+	struct doubt d = {};
 	int result;
 
 	if (!settings)
 		return DROP_INTERNAL;
 	/* Read before any other map, so that a change made after it is noticed by the next packet. */
-	epoch = READ_ONCE(settings->epoch);
-	result = continue_connection(p, hop, epoch);
+	d.epoch = READ_ONCE(settings->epoch);
+	if (p->kind == PACKET_ICMP_ERROR)
+		return relate_icmp_error(skb, p, hop, &d);
+	result = continue_connection(p, hop, &d);
 	if (result == UNTRACKED)
-		result = continue_from_gateway(p, hop, epoch);
+		result = continue_from_gateway(p, hop, &d);
 	if (result != UNTRACKED)
 		return result;
 	/* Its connection may be in the other table. TCP sends it again, once both are one. */
 	if (settings->moving_connections && is_mid_stream(p))
 		return DROP_NO_CONNECTION;
-	result = open_connection(p, hop, epoch);
+	result = open_connection(p, hop, d.epoch);
 	/* Another CPU may have opened it first, as with two DNS queries from one socket. */
 	if ((result == DROP_NO_CONNECTION || result == DROP_NO_SOURCE_PORT) &&
-	    !continue_connection(p, hop, epoch))
+	    !continue_connection(p, hop, &d))
 		return 0;
 	return result;
+}
+
+/* Reads what the host says of a packet from the gateway. Returns 0 or a drop reason. */
+static __always_inline int read_mark(const struct __sk_buff *skb, struct packet *p)
+{
+	if (skb->mark & from_node_mark)
+		p->traits = TRAIT_FROM_NODE;
+	/* The Node has translated the source too, so nothing says whose rules are to judge it. */
+	if (skb->mark & unjudged_mark && !bpf_map_lookup_elem(&pods, &p->flow.src))
+		return DROP_EGRESS_POLICY;
+	return 0;
 }
 
 /* A Pod keeps its MTU when the Node's falls. The tunnel would report the excess to the Node. */
@@ -52,6 +65,8 @@ static __always_inline int forward(struct __sk_buff *skb, __u32 link, struct hop
 	struct packet p = { .flow.link = link };
 	int result = parse_packet(skb, &p);
 
+	if (!result && link == LINK_GATEWAY)
+		result = read_mark(skb, &p);
 	if (result)
 		return drop(result);
 	if (p.kind == PACKET_SOLICITATION && is_pod_link(link))
@@ -59,17 +74,17 @@ static __always_inline int forward(struct __sk_buff *skb, __u32 link, struct hop
 	if (!is_routable(&p.flow.dst))
 		return drop(DROP_NOT_UNICAST);
 
-	if (p.kind == PACKET_PLAIN)
-		result = track(&p, hop);
+	if (p.kind == PACKET_PLAIN || p.kind == PACKET_ICMP_ERROR)
+		result = track(skb, &p, hop);
 	else if (p.kind == PACKET_LATER_FRAGMENT)
 		result = follow_first_fragment(skb, &p, hop);
-	else if (p.kind == PACKET_ICMP_ERROR)
-		result = relate_icmp_error(skb, &p, hop);
 	else
 		result = DROP_NOT_UNICAST;
 
 	if (!result && is_pod_link(link) && exceeds_tunnel(skb, &p, hop))
-		return refuse(skb, &p, DROP_TOO_BIG);
+		return refuse(skb, &p, hop, DROP_TOO_BIG);
+	if (p.more_fragments && is_denial(result))
+		deny_datagram(&p, hop);
 
 	switch (result = result ?: rewrite(skb, &p, &hop->flow)) {
 	case 0:
@@ -77,9 +92,13 @@ static __always_inline int forward(struct __sk_buff *skb, __u32 link, struct hop
 	case FRAGMENT_HELD:
 		return TC_ACT_STOLEN;
 	case REFUSE_EMPTY_SERVICE:
-		return refuse(skb, &p, DROP_NO_ENDPOINT);
+		return refuse(skb, &p, hop, DROP_NO_ENDPOINT);
 	case REFUSE_LOST_CONNECTION:
-		return refuse(skb, &p, DROP_NO_CONNECTION);
+		return refuse(skb, &p, hop, DROP_NO_CONNECTION);
+	case REJECT_EGRESS:
+		return refuse(skb, &p, hop, DROP_EGRESS_POLICY);
+	case REJECT_INGRESS:
+		return refuse(skb, &p, hop, DROP_INGRESS_POLICY);
 	default:
 		return drop(result);
 	}

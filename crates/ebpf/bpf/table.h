@@ -14,6 +14,7 @@
 
 #include "packet.h"
 #include "route.h"
+#include "tally.h"
 
 #define NEXT_GENERATION (SLOT_PHASE_MASK + 1)
 /* With nine slots in ten established and the rest free, under one claim in a thousand fails. */
@@ -55,6 +56,7 @@ static __always_inline bool evict(struct connection *c, __u32 version)
 {
 	if (!seize(c, version))
 		return false;
+	fold_traffic(c);
 	bpf_map_delete_elem(&flows, &c->side[CLIENT].flow);
 	bpf_map_delete_elem(&flows, &c->side[SERVER].flow);
 	return true;
@@ -121,36 +123,37 @@ struct match {
 	struct side *sender;
 	struct side *receiver;
 	__u32 version;
+	__u32 side; /* the sender's id */
 };
+
+static __always_inline bool match_side(__u32 id, struct match *m)
+{
+	struct connection *c = array_at(&connections, id >> 1);
+
+	if (!c)
+		return false;
+	*m = (struct match){ c, &c->side[id & 1], &c->side[~id & 1], READ_ONCE(c->version), id };
+	return true;
+}
 
 /* Finds the connection of a flow. One that has expired is removed instead. */
 static __always_inline bool find_connection(const struct flow *flow, __u32 now, struct match *m)
 {
 	const __u32 *found = bpf_map_lookup_elem(&flows, flow);
-	struct connection *c;
-	__u32 id;
 
-	if (!found)
+	if (!found || !match_side(READ_ONCE(*found), m))
 		return false;
-	id = READ_ONCE(*found);
-	c = array_at(&connections, id >> 1);
-	if (!c)
-		return false;
-	m->connection = c;
-	m->version = READ_ONCE(c->version);
-	m->sender = &c->side[id & 1];
-	m->receiver = &c->side[~id & 1];
 	if ((m->version & SLOT_PHASE_MASK) == SLOT_BUSY)
 		return false;
 	if ((m->version & SLOT_PHASE_MASK) == SLOT_FREE || !same_flow(&m->sender->flow, flow)) {
 		/* An entry that an eviction failed to delete would block its flow for ever. */
 		found = bpf_map_lookup_elem(&flows, flow);
-		if (found && *found == id)
+		if (found && *found == m->side)
 			bpf_map_delete_elem(&flows, flow);
 		return false;
 	}
-	if (is_expired(c, now)) {
-		remove_connection(c, m->version);
+	if (is_expired(m->connection, now)) {
+		remove_connection(m->connection, m->version);
 		return false;
 	}
 	return true;
@@ -162,6 +165,7 @@ static __always_inline bool follow_connection(const struct match *m, struct hop 
 	reverse_flow(&hop->flow, &m->receiver->flow);
 	hop->node = m->connection->node;
 	__builtin_memcpy(hop->mac, m->receiver->mac, sizeof(hop->mac));
+	hop->unjudged = m->side & 1 ? 0 : m->connection->traits & TRAIT_UNJUDGED;
 	barrier();
 	return READ_ONCE(m->connection->version) == m->version;
 }
@@ -181,7 +185,7 @@ __verified_alone int add_flow(__u32 id, __u32 now)
 	if (error != -EEXIST)
 		return error;
 	if (find_connection(flow, now, &other)) {
-		if (is_still_routed(other.connection))
+		if (!other.connection->revoked && is_still_routed(other.connection))
 			return -EEXIST;
 		remove_connection(other.connection, other.version);
 	}

@@ -18,7 +18,10 @@ struct addr {
 #define LINK_GATEWAY 0xffffffff
 #define LINK_TUNNEL 0xfffffffe
 
-/* An ICMP echo's id is the source port of the request and the destination port of the reply. */
+/* The id of an ICMP echo or timestamp is the source port of the request and the destination port of
+ * the reply. The reply has the request's type, and `icmp_reply`. No other message has that, so no
+ * other opens a way back.
+ */
 struct flow {
 	struct addr src;
 	struct addr dst;
@@ -26,7 +29,9 @@ struct flow {
 	__be16 dport;
 	__u32 link;
 	__u8 protocol;
-	__u8 zero[3];
+	__u8 icmp_type;
+	__u8 icmp_code;
+	__u8 icmp_reply;
 };
 
 /* A packet as it leaves the switch. */
@@ -34,7 +39,8 @@ struct hop {
 	struct flow flow;
 	struct addr node; /* where the tunnel goes */
 	__u8 mac[6];
-	__u8 zero[2];
+	__u8 unjudged; /* it gets the mark of that name */
+	__u8 zero;
 };
 
 /* One end of a connection. */
@@ -61,21 +67,42 @@ enum slot_phase {
 	SLOT_PHASE_MASK,
 };
 
+enum connection_trait {
+	TRAIT_SERVICE = 1,	 /* the destination was translated */
+	TRAIT_PICKED_UP = 2,	 /* TCP whose handshake we did not see */
+	TRAIT_FROM_NODE = 4,	 /* the client is this Node */
+	TRAIT_UNJUDGED = 8,	 /* egress policy waits for kube-proxy to translate it */
+	TRAIT_COUNTED = 16,	 /* it has met a rule */
+	TRAIT_REPEATS_PASS = 32, /* its egress Pass counts it before kube-proxy's translation */
+	TRAIT_REPEATS_RULE = 64, /* the same for the deciding egress rule */
+};
+
+/* The rules that a connection can meet: at each end a Pass, and then the one that decides. */
+enum rule_place {
+	RULE_EGRESS_PASS,
+	RULE_EGRESS,
+	RULE_INGRESS_PASS,
+	RULE_INGRESS,
+	RULES_MET,
+};
+
 struct connection {
 	__u32 version;
 	__u32 opened;  /* seconds of the monotonic clock */
 	__u32 expires; /* the same */
-	__u8 service;  /* the destination was translated */
+	__u8 traits;
 	__u8 established;
 	__u8 closed;
-	__u8 picked_up; /* TCP whose handshake we did not see */
+	__u8 revoked;  /* see review.h */
+	__u64 traffic; /* not yet in `rule_counts`; see tally.h */
 	struct addr node; /* the far end of the tunnel, if a side is behind it */
 	struct side side[2];
+	__u64 rules[RULES_MET];
 };
 
 /* The one entry of the `node` map. Arrays have IPv4 first. */
 struct node_settings {
-	/* Raised after each change to Pods, peers or Services, so that connections check again. */
+	/* Raised after each change to any row, so that connections are reviewed. */
 	__u32 epoch;
 	__u32 gateway_ifindex;
 	__u32 tunnel_ifindex;
@@ -85,6 +112,9 @@ struct node_settings {
 	__u32 moving_connections;
 	struct addr gateway[2];
 	struct addr transport[2];
+	/* The ClusterIPs that are left to kube-proxy. A mask of zero is none. */
+	struct addr kube_proxy_range[2];
+	struct addr kube_proxy_mask[2];
 };
 
 struct pod {
@@ -167,6 +197,35 @@ struct cursors {
 	__u32 fragment;
 };
 
+/* A record of `events`: a packet that met a rule with logging on. */
+struct event {
+	__u64 at_ns; /* of the monotonic clock */
+	__u64 rule;
+	struct addr src;
+	struct addr dst;
+	__be16 sport;
+	__be16 dport;
+	__u32 length;
+	__u8 subject[6]; /* the Pod's MAC */
+	__u8 protocol;
+	__u8 zero;
+};
+
+/* The one entry of the `log_budget` map. */
+struct log_budget {
+	__u64 full_ns;
+	__u64 lost;
+};
+
+#define HANDOVER_BITS 10
+
+/* The egress rules that a connection met on its way to kube-proxy. */
+struct handover {
+	__u64 client; /* a hash of its address, port and protocol */
+	__u64 pass;
+	__u64 rule;
+};
+
 /* Indexes of the `drops` map, so new ones go last. Functions return 0 or one of these. */
 enum drop_reason {
 	DROP_MALFORMED = 1,
@@ -182,6 +241,9 @@ enum drop_reason {
 	DROP_ORPHAN_FRAGMENT,
 	DROP_INTERNAL,
 	DROP_TOO_BIG,
+	DROP_EGRESS_POLICY,
+	DROP_INGRESS_POLICY,
+	DROP_POLICY_MISSING,
 };
 
 #define DROP_REASON_ROOM 64

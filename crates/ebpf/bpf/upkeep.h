@@ -26,15 +26,21 @@ static long sweep_slot(__u32 offset, void *unused)
 	version = READ_ONCE(c->version);
 	if ((version & SLOT_PHASE_MASK) != SLOT_LIVE)
 		return 0;
-	if (is_expired(c, sweep_job.now) ||
-	    (c->side[CLIENT].epoch != sweep_job.epoch && !is_still_routed(c)))
+	fold_traffic(c);
+	if (is_expired(c, sweep_job.now))
 		remove_connection(c, version);
-	else
+	else if (c->revoked)
+		return 0;
+	else if (c->side[CLIENT].epoch == sweep_job.epoch || is_still_routed(c))
 		sweep_job.live++;
+	else if (is_abandoned(c))
+		revoke(c, version);
+	else
+		remove_connection(c, version);
 	return 0;
 }
 
-/* Removes the connections that have expired, or whose Pod or Node is gone. */
+/* Ends the connections that have expired, or whose Pod or Node is gone, and counts their traffic. */
 SEC("tc")
 int sweep(struct __sk_buff *skb)
 {

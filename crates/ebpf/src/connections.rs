@@ -42,6 +42,7 @@ impl Connections {
         // The programs' clock. It fails only for a clock that the kernel lacks.
         let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).map_or(Duration::ZERO, Into::into);
         Ok(live(&self.slots)?
+            .filter(|(_, slot)| slot.revoked == 0)
             .map(|(_, slot)| describe(slot, now))
             .collect())
     }

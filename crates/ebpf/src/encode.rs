@@ -59,7 +59,7 @@ impl types::prefix {
     }
 }
 
-fn socket(address: types::addr, port: u16) -> SocketAddr {
+pub fn socket(address: types::addr, port: u16) -> SocketAddr {
     SocketAddr::new(address.into(), u16::from_be(port))
 }
 

@@ -3,6 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use seine_model::policy::Direction;
+
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -28,11 +30,23 @@ pub enum Error {
         link: String,
         source: libbpf_rs::Error,
     },
+    #[error("cannot read the events of the eBPF programs")]
+    Events(#[source] libbpf_rs::Error),
     #[error("cannot run upkeep on the connection table")]
     Upkeep(#[source] libbpf_rs::Error),
     #[error("{needed} entries are needed and {key} is {capacity}; raise it")]
     Full {
         key: &'static str,
+        needed: usize,
+        capacity: u32,
+    },
+    #[error(
+        "its {} rules do not fit, so the Pod is isolated in that direction: at least {needed} \
+         entries are needed and ebpf.maxPolicyEntries is {capacity}; raise it",
+        direction.name()
+    )]
+    PolicyFull {
+        direction: Direction,
         needed: usize,
         capacity: u32,
     },

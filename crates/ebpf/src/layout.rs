@@ -33,13 +33,15 @@ macro_rules! describe_enum {
 fn the_layout_changes_only_with_a_new_format() {
     let structs = describe_structs! {
         addr { word }
-        flow { src, dst, sport, dport, link, protocol, zero }
-        hop { flow, node, mac, zero }
+        flow { src, dst, sport, dport, link, protocol, icmp_type, icmp_code, icmp_reply }
+        hop { flow, node, mac, unjudged, zero }
         side { flow, epoch, sent, acked, asked, fin, mac, seen, finished }
-        connection { version, opened, expires, service, established, closed, picked_up, node, side }
+        connection {
+            version, opened, expires, traits, established, closed, revoked, traffic, node, side, rules
+        }
         node_settings {
             epoch, gateway_ifindex, tunnel_ifindex, tunnel_checksum, mtu,
-            moving_connections, gateway, transport
+            moving_connections, gateway, transport, kube_proxy_range, kube_proxy_mask
         }
         pod { ifindex, mac, zero }
         prefix { length, addr }
@@ -53,6 +55,16 @@ fn the_layout_changes_only_with_a_new_format() {
         datagram { held, expires, bytes_seen, bytes_total, hop }
         held_fragment { ticket, next, length, bytes }
         cursors { connection, fragment }
+        event { at_ns, rule, src, dst, sport, dport, length, subject, protocol, zero }
+        log_budget { full_ns, lost }
+        handover { client, pass, rule }
+        policy_key { length, space, variant, port, bytes }
+        policy_entry { before, after, revision }
+        policy_state { revision }
+        port_key { length, table, protocol, port, zero }
+        verdict { rank, rule, index, action, log, zero }
+        port_entry { tiered, later, by_source }
+        rule_counts { connections, packets, bytes }
     };
     let phases = describe_enum! { slot_phase { SLOT_FREE, SLOT_BUSY, SLOT_LIVE, SLOT_PHASE_MASK } };
     let reasons = describe_enum! {
@@ -60,10 +72,31 @@ fn the_layout_changes_only_with_a_new_format() {
             DROP_MALFORMED, DROP_UNSUPPORTED, DROP_NOT_UNICAST, DROP_SPOOFED_SOURCE,
             DROP_UNKNOWN_TUNNEL_PEER, DROP_NO_ROUTE, DROP_NO_ENDPOINT, DROP_NO_CONNECTION,
             DROP_TABLE_FULL, DROP_NO_SOURCE_PORT, DROP_ORPHAN_FRAGMENT, DROP_INTERNAL,
-            DROP_TOO_BIG
+            DROP_TOO_BIG, DROP_EGRESS_POLICY, DROP_INGRESS_POLICY, DROP_POLICY_MISSING
         }
     };
-    let found = format!("format {FORMAT}\n{structs}{phases}{reasons}");
+    let policy = [
+        describe_enum! {
+            connection_trait {
+                TRAIT_SERVICE, TRAIT_PICKED_UP, TRAIT_FROM_NODE, TRAIT_UNJUDGED, TRAIT_COUNTED,
+                TRAIT_REPEATS_PASS, TRAIT_REPEATS_RULE
+            }
+        },
+        describe_enum! {
+            rule_place { RULE_EGRESS_PASS, RULE_EGRESS, RULE_INGRESS_PASS, RULE_INGRESS }
+        },
+        describe_enum! { policy_direction { POLICY_INGRESS, POLICY_EGRESS } },
+        describe_enum! {
+            policy_space {
+                POLICY_SUBJECT, POLICY_HOST, POLICY_BLOCK, POLICY_ENDPOINT, POLICY_SERVICE,
+                POLICY_PAIR
+            }
+        },
+        describe_enum! { policy_constant { POLICY_KEY_BITS, PORT_KEY_BITS, PROFILE_OPEN } },
+        describe_enum! { rule_action { RULE_DROP, RULE_REJECT, RULE_PASS, RULE_ALLOW } },
+    ]
+    .concat();
+    let found = format!("format {FORMAT}\n{structs}{phases}{reasons}{policy}");
     assert!(
         found == include_str!("../tests/layout.txt"),
         "a changed layout needs a new FORMAT, a migration and a new layout.txt:\n{found}"

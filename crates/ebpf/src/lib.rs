@@ -5,6 +5,7 @@
 mod connections;
 mod encode;
 mod error;
+mod events;
 #[cfg(test)]
 mod layout;
 mod map;
@@ -12,6 +13,7 @@ mod node;
 mod peers;
 mod pins;
 mod pods;
+mod policy;
 mod programs;
 mod services;
 
@@ -25,10 +27,10 @@ mod skeleton {
     include!(concat!(env!("OUT_DIR"), "/switch.rs"));
 }
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use seine_datapath::{Connection, ConnectionLimits, Counters, Datapath, Table};
+use seine_datapath::{Connection, ConnectionLimits, Counters, Datapath, Events, Table};
 use seine_model::{DesiredState, Failure, Kind, NodeNetwork, RowKey, WriteError, Writer};
 
 use crate::connections::{Connections, Copied};
@@ -37,6 +39,7 @@ use crate::node::Node;
 use crate::peers::Peers;
 use crate::pins::{Pins, Retiring};
 use crate::pods::Pods;
+use crate::policy::Policies;
 use crate::programs::Programs;
 use crate::services::Services;
 
@@ -56,6 +59,7 @@ pub struct Ebpf {
     programs: Programs,
     node: Node,
     peers: Peers,
+    policies: Policies,
     pods: Pods,
     services: Services,
     connections: Connections,
@@ -73,6 +77,7 @@ impl Ebpf {
         Ok(Self {
             node: Node::open(maps)?,
             peers: Peers::open(maps)?,
+            policies: Policies::open(maps, options.max_policy_entries)?,
             pods: Pods::open(maps)?,
             services: Services::open(maps, options, &retiring)?,
             connections: Connections::open(maps)?,
@@ -115,6 +120,7 @@ impl Ebpf {
                 .as_ref()
                 .map_or(Ok(()), |network| self.write_node(network)),
             RowKey::Peer(cidr) => self.peers.write(*cidr, state),
+            // Written together, and never one by one.
             RowKey::Member(_) | RowKey::Policy(_) | RowKey::Subject(_) => Ok(()),
             RowKey::Pod(link) => self.pods.write(*link, state.pods.get(link), &self.programs),
             RowKey::Service(frontend) => {
@@ -126,23 +132,33 @@ impl Ebpf {
 
 impl Writer for Ebpf {
     fn apply(&mut self, state: &DesiredState, rows: &[RowKey]) -> Vec<Failure> {
-        let results: Vec<_> = rows.iter().map(|row| self.write(state, row)).collect();
-        let announced = self.node.raise_epoch().map_err(WriteError::from);
-        let failure = |(row, result): (&RowKey, Result<(), Error>)| {
-            let error = result
-                .map_err(WriteError::from)
-                .and(announced.clone())
-                .err()?;
-            Some(Failure { row: *row, error })
+        let mut failures = match rows.first().map(RowKey::kind) {
+            Some(Kind::Policy) => self.policies.write(&state.policy, rows),
+            _ => {
+                let failure = |row: &RowKey| {
+                    let error = self.write(state, row).err()?.into();
+                    Some(Failure { row: *row, error })
+                };
+                rows.iter().filter_map(failure).collect()
+            }
         };
-        rows.iter().zip(results).filter_map(failure).collect()
+        // Until this succeeds, open connections go by the old rows.
+        if let Err(error) = self.node.raise_epoch().map_err(WriteError::from) {
+            let failed: BTreeSet<_> = failures.iter().map(|failure| failure.row).collect();
+            let written = rows.iter().filter(|row| !failed.contains(row));
+            failures.extend(written.map(|&row| Failure {
+                row,
+                error: error.clone(),
+            }));
+        }
+        failures
     }
 
     fn resync(&mut self, state: &DesiredState, kind: Kind) -> Result<Vec<RowKey>, WriteError> {
         let rows = match kind {
             Kind::Node => self.node.resync(state, &self.programs),
             Kind::Peer => self.peers.resync(state),
-            Kind::Policy => Ok(Vec::new()),
+            Kind::Policy => self.policies.resync(&state.policy),
             Kind::Pod => self.pods.resync(state, &self.programs),
             Kind::Service => self.services.resync(state),
         }?;
@@ -164,13 +180,15 @@ impl Datapath for Ebpf {
                 (Table::Connections, self.connections.table_use()),
                 (Table::Services, self.services.frontend_use()),
                 (Table::Endpoints, self.services.endpoint_use()),
+                (Table::Policy, self.policies.table_use()),
             ]),
-            ..Counters::default()
+            events_lost: events::lost(self.programs.maps())?,
+            rules: self.policies.rule_counts()?,
         })
     }
 
-    fn events(&mut self) -> Result<Box<dyn seine_datapath::Events>, WriteError> {
-        Err(std::io::Error::from(std::io::ErrorKind::Unsupported).into())
+    fn events(&mut self) -> Result<Box<dyn Events>, WriteError> {
+        Ok(Box::new(events::Reader::open(self.programs.maps())?))
     }
 
     fn connections(&self) -> Result<Vec<Connection>, WriteError> {

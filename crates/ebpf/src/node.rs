@@ -96,6 +96,10 @@ fn settings(
 ) -> types::node_settings {
     let gateways = Family::ALL.map(|family| network.pod_cidrs.get(family).map(PodCidr::gateway));
     let transports = Family::ALL.map(|family| network.transport.addresses.get(family));
+    let kube_proxy = Family::ALL.map(|family| {
+        let mut ranges = network.kube_proxy_cidrs.iter();
+        ranges.find(|range| Family::of(range.addr()) == family)
+    });
     types::node_settings {
         gateway_ifindex: links.gateway.index,
         tunnel_ifindex: links.tunnel.as_ref().map_or(0, |link| link.index),
@@ -103,6 +107,10 @@ fn settings(
         mtu: network.mtu.get(),
         gateway: gateways.map(|address| address.map(Into::into).unwrap_or_default()),
         transport: transports.map(|address| address.map(Into::into).unwrap_or_default()),
+        kube_proxy_range: kube_proxy
+            .map(|range| range.map(|r| r.addr().into()).unwrap_or_default()),
+        kube_proxy_mask: kube_proxy
+            .map(|range| range.map(|r| r.netmask().into()).unwrap_or_default()),
         ..*installed
     }
 }

@@ -19,7 +19,7 @@ use crate::{Error, Options};
 const FILTER_HANDLE: u32 = 1;
 const FILTER_PRIORITY: u32 = 1;
 
-const DROP_REASONS: [(types::drop_reason, DropReason); 13] = [
+const DROP_REASONS: [(types::drop_reason, DropReason); 16] = [
     (types::drop_reason::DROP_MALFORMED, DropReason::Malformed),
     (
         types::drop_reason::DROP_UNSUPPORTED,
@@ -51,6 +51,18 @@ const DROP_REASONS: [(types::drop_reason, DropReason); 13] = [
     ),
     (types::drop_reason::DROP_TOO_BIG, DropReason::TooBig),
     (types::drop_reason::DROP_INTERNAL, DropReason::Internal),
+    (
+        types::drop_reason::DROP_EGRESS_POLICY,
+        DropReason::EgressPolicy,
+    ),
+    (
+        types::drop_reason::DROP_INGRESS_POLICY,
+        DropReason::IngressPolicy,
+    ),
+    (
+        types::drop_reason::DROP_POLICY_MISSING,
+        DropReason::PolicyMissing,
+    ),
 ];
 
 /// What is behind a link, which decides the program on it.
@@ -183,6 +195,9 @@ fn load_skeleton(options: &Options, pins: &Pins) -> libbpf_rs::Result<SwitchSkel
         constants.tcp_idle_seconds = seconds(limits.tcp_idle);
         constants.udp_idle_seconds = seconds(limits.udp_idle);
         constants.tunnel_vni = wiring::TUNNEL_VNI;
+        constants.from_node_mark = wiring::FROM_NODE_MARK;
+        constants.unjudged_mark = wiring::UNJUDGED_MARK;
+        constants.log_rate = options.log_rate;
         constants.gateway_mac = wiring::GATEWAY_MAC.0;
         constants.port_mac = wiring::PORT_MAC.0;
     }

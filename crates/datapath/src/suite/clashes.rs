@@ -86,12 +86,16 @@ pub fn a_hairpin_does_not_disturb_the_nodes_own_connection(backend: Backend) {
 }
 
 /// What kube-proxy does for an address that the switch does not know.
-fn translate_on(node: &Node, dialled: SocketAddr, endpoint: SocketAddr) {
+pub(super) fn translate_on(node: &Node, dialled: SocketAddr, endpoint: SocketAddr) {
+    translate_in("prerouting", node, dialled, endpoint);
+}
+
+pub(super) fn translate_in(hook: &str, node: &Node, dialled: SocketAddr, endpoint: SocketAddr) {
     let ip = if dialled.is_ipv4() { "ip" } else { "ip6" };
     node.nft(&format!(
         "add table inet proxy
-         add chain inet proxy services {{ type nat hook prerouting priority -100; }}
-         add rule inet proxy services {ip} daddr {} meta l4proto {{ tcp, udp }} th dport {} \
+         add chain inet proxy {hook} {{ type nat hook {hook} priority -100; }}
+         add rule inet proxy {hook} {ip} daddr {} meta l4proto {{ tcp, udp }} th dport {} \
          dnat {ip} to {endpoint}",
         dialled.ip(),
         dialled.port(),

@@ -7,7 +7,7 @@ use seine_model::{DualStack, Update};
 
 use super::Backend;
 use super::bed::packet::{Packet, noise};
-use super::bed::{Bed, Plan, address_commands, cases, families, host_behind, read_datagram};
+use super::bed::{Bed, Plan, Stack, address_commands, cases, families, host_behind, read_datagram};
 use crate::DropReason;
 
 pub fn a_closed_port_refuses_by_every_way(backend: Backend) {
@@ -84,8 +84,8 @@ pub fn an_error_about_no_connection_is_dropped(backend: Backend) {
     }
 }
 
-pub fn transfers_find_the_mtu_of_a_narrow_link_on_the_way(backend: Backend) {
-    let bed = Bed::new(backend);
+/// A host that `outside` routes to, over a link of 1280 bytes.
+pub(super) fn host_behind_a_narrow_link(bed: &Bed) -> Stack {
     let both = |host| -> DualStack<IpAddr> {
         let texts = [format!("198.19.0.{host}"), format!("fd5e:19::{host}")];
         texts
@@ -101,7 +101,12 @@ pub fn transfers_find_the_mtu_of_a_narrow_link_on_the_way(backend: Backend) {
     for router in both(1).iter() {
         far.ip(&format!("route add default via {router} advmss 1400"));
     }
+    far
+}
 
+pub fn transfers_find_the_mtu_of_a_narrow_link_on_the_way(backend: Backend) {
+    let bed = Bed::new(backend);
+    let far = host_behind_a_narrow_link(&bed);
     for family in families() {
         for through_service in [true, false] {
             // A new Pod, which knows nothing of the path.

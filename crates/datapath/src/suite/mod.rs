@@ -1,7 +1,7 @@
 //! The behaviour that every datapath has, as tests against the real kernel.
 //!
 //! A backend runs them with `seine_datapath::suite!(BACKEND)`, and builds tests of its own on
-//! [`bed`]. They need root, `ip` and `nft`, and touch only namespaces of their own.
+//! [`bed`]. They need root, `ip`, `nft` and `ethtool`, and touch only namespaces of their own.
 //! `SEINE_TEST_TUNNEL=geneve` runs them with Geneve instead of VXLAN.
 
 #![allow(clippy::unwrap_used, reason = "these are tests")]
@@ -17,6 +17,7 @@ mod headers;
 mod icmp_errors;
 mod lifetimes;
 mod neighbours;
+mod policy;
 mod pressure;
 mod restart;
 mod sctp;
@@ -26,7 +27,15 @@ mod sources;
 
 use seine_model::{WriteError, Writer};
 
+use self::policy::{
+    changes as policy_changes, counters as policy_counters, gateway as policy_gateway,
+    icmp as policy_icmp, order as policy_order, reference as policy_reference,
+    reject as policy_reject,
+};
 use crate::{ConnectionLimits, Datapath};
+
+/// The events a second that a backend under test lets through.
+pub const LOG_RATE: u32 = 100;
 
 /// How an agent starts. Both run in the Node's namespaces, again after each restart.
 ///
@@ -133,6 +142,50 @@ behaviours! {
         nobody_answers_for_a_vacant_address_or_the_pods_own,
         a_pod_cannot_poison_anothers_neighbour_cache,
         redirects_router_advertisements_and_multicast_go_nowhere,
+    }
+    policy_changes {
+        an_answered_connection_stays_but_carries_no_new_one,
+        an_unanswered_connection_ends_whichever_end_sends_next,
+        a_flow_that_is_now_denied_ends_and_its_server_cannot_reopen_it,
+        pings_and_other_protocols_are_judged_again_too,
+        a_denied_pod_gains_nothing_from_the_address_and_ports_of_an_allowed_one,
+        no_packet_is_judged_by_half_of_an_update,
+        policy_holds_over_restarts_and_while_it_is_not_in_sync,
+    }
+    policy_counters {
+        each_rule_counts_exactly_what_it_decides,
+        counts_outlive_their_connections_and_the_agent,
+        a_logged_rule_reports_each_connection_or_attempt_once,
+        the_log_limit_loses_events_and_no_connection,
+    }
+    policy_gateway {
+        a_node_reaches_its_own_pods_whatever_their_policy,
+        what_a_node_forwards_is_judged_even_under_the_gateways_address,
+        egress_rules_see_the_endpoint_that_kube_proxy_chose,
+        a_denied_cluster_ip_leads_nowhere_but_to_a_second_judgement,
+    }
+    policy_icmp {
+        a_request_opens_the_way_for_its_own_reply_alone,
+        no_other_message_opens_a_way_back,
+        the_other_familys_icmp_is_not_icmp,
+        an_error_does_not_follow_a_flow_that_is_now_denied,
+        a_closed_port_refuses_under_default_deny,
+        transfers_find_a_narrow_links_mtu_under_default_deny,
+    }
+    policy_order {
+        only_what_is_allowed_passes_and_a_denial_takes_no_slot,
+        a_link_with_no_subject_or_an_isolated_one_passes_nothing,
+        a_hairpin_meets_egress_rules_alone,
+        affinity_holds_no_client_to_an_endpoint_that_it_may_not_use,
+        no_fragment_of_a_denied_datagram_arrives,
+    }
+    policy_reference {
+        verdicts_and_counts_equal_the_reference_evaluators,
+    }
+    policy_reject {
+        each_attempt_gets_one_answer_though_both_directions_reject,
+        resets_errors_and_later_fragments_get_no_answer,
+        sockets_are_refused_at_once_by_every_way,
     }
     pressure {
         quiet_connections_survive_five_tables_of_short_ones,

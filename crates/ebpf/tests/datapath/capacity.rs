@@ -21,20 +21,13 @@ fn pins(node: &Node) -> BTreeSet<String> {
     })
 }
 
-fn one_node() -> Plan {
-    Plan {
-        nodes: 1,
-        ..Plan::default()
-    }
-}
-
 fn row(address: SocketAddr, endpoints: Option<&[SocketAddr]>) -> Update {
     let protocol = Protocol::Udp;
     Update::Service(Frontend { address, protocol }, endpoints.map(service))
 }
 
 /// Each failed row, with its error.
-fn failures(outcomes: Vec<Outcome>) -> Vec<(RowKey, String)> {
+pub fn failures(outcomes: Vec<Outcome>) -> Vec<(RowKey, String)> {
     let failed = outcomes.into_iter().filter_map(|outcome| match outcome {
         Outcome::Failed { failure, .. } => Some((failure.row, failure.error.to_string())),
         _ => None,
@@ -94,12 +87,19 @@ fn new_capacities_keep_connections_and_services_and_leave_no_old_pin() {
         "cursors_1",
         "drops_64",
         "endpoints_200",
+        "events_524288",
         "flows_2048",
         "fragments_256",
+        "handovers_1024",
+        "log_budget_1",
         "node_1",
         "peer_nodes_32768",
         "peers_65536",
         "pods_8192",
+        "policy_index_67108864",
+        "policy_ports_67108864",
+        "policy_state_1",
+        "rule_counts_131072",
         "services_9000",
     ];
     // This one's capacity depends on the machine.
@@ -129,7 +129,7 @@ fn a_connection_opened_while_the_table_is_resized_is_not_reset() {
 
 #[test]
 fn an_agent_that_dies_before_it_switches_to_new_maps_loses_nothing() {
-    let bed = Bed::with(EBPF, one_node());
+    let bed = Bed::with(EBPF, Plan::one_node());
     let (node, (client, pods)) = (&bed.nodes[0], bed.pods());
     let server = pods[0].serve(Family::V4);
     let dialled = bed.expose(&[server.address]);
@@ -148,7 +148,7 @@ fn an_agent_that_dies_before_it_switches_to_new_maps_loses_nothing() {
 
 #[test]
 fn a_smaller_table_takes_the_established_connections_before_the_others() {
-    let bed = Bed::with(EBPF, one_node());
+    let bed = Bed::with(EBPF, Plan::one_node());
     let (node, (client, pods)) = (&bed.nodes[0], bed.pods());
     let server = pods[0].serve(Family::V6);
     let dialled = bed.expose(&[server.address]);
@@ -171,7 +171,7 @@ fn a_smaller_table_takes_the_established_connections_before_the_others() {
 
 #[test]
 fn a_row_that_does_not_fit_names_the_setting_and_harms_no_other() {
-    let bed = Bed::with(sized::<3, 8>(), one_node());
+    let bed = Bed::with(sized::<3, 8>(), Plan::one_node());
     let (node, (client, pods)) = (&bed.nodes[0], bed.pods());
     let servers = [(); 9].map(|()| pods[0].serve(Family::V4));
     let endpoints = addresses_of(&servers);
@@ -215,7 +215,7 @@ fn a_row_that_does_not_fit_names_the_setting_and_harms_no_other() {
 
 #[test]
 fn capacities_too_small_for_the_node_stop_the_agent_and_not_the_traffic() {
-    let bed = Bed::with(EBPF, one_node());
+    let bed = Bed::with(EBPF, Plan::one_node());
     let (node, (client, pods)) = (&bed.nodes[0], bed.pods());
     let server = pods[0].serve(Family::V4);
     let services = [(); 2].map(|()| bed.expose(&[server.address]));

@@ -4,12 +4,15 @@
 
 mod capacity;
 mod drift;
+mod policy_capacity;
 
 use std::fs;
 
-use seine_datapath::suite::Backend;
+use seine_datapath::suite::{Backend, LOG_RATE};
+use seine_datapath::{ConnectionLimits, Datapath};
 use seine_ebpf::{Ebpf, Options};
 use seine_host::Host;
+use seine_model::WriteError;
 
 const BPFFS: &str = "/run/bpf";
 const EBPF: Backend = sized::<4096, 32768>();
@@ -17,20 +20,27 @@ const EBPF: Backend = sized::<4096, 32768>();
 const fn sized<const SERVICES: u32, const ENDPOINTS: u32>() -> Backend {
     Backend {
         open_host: || Ok(Box::new(Host::open()?)),
-        open_datapath: |connections| {
-            // A failed test's output then has the verifier's log. Only the first call succeeds.
-            let _ = tracing_subscriber::fmt().with_test_writer().try_init();
-            fs::create_dir_all(BPFFS)?;
-            Ok(Box::new(Ebpf::open(&Options {
-                bpffs: BPFFS.into(),
-                connections,
-                max_services: SERVICES,
-                max_endpoints: ENDPOINTS,
-                max_policy_entries: 524_288,
-                log_rate: 5000,
-            })?))
-        },
+        open_datapath: |connections| open(connections, SERVICES, ENDPOINTS, 524_288),
     }
+}
+
+fn open(
+    connections: ConnectionLimits,
+    max_services: u32,
+    max_endpoints: u32,
+    max_policy_entries: u32,
+) -> Result<Box<dyn Datapath>, WriteError> {
+    // A failed test's output then has the verifier's log. Only the first call succeeds.
+    let _ = tracing_subscriber::fmt().with_test_writer().try_init();
+    fs::create_dir_all(BPFFS)?;
+    Ok(Box::new(Ebpf::open(&Options {
+        bpffs: BPFFS.into(),
+        connections,
+        max_services,
+        max_endpoints,
+        max_policy_entries,
+        log_rate: LOG_RATE,
+    })?))
 }
 
 seine_datapath::suite!(EBPF);

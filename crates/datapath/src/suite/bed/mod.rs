@@ -3,6 +3,7 @@
 mod namespace;
 mod node;
 pub mod packet;
+pub mod policy;
 mod stack;
 mod wait;
 pub mod wire;
@@ -51,6 +52,15 @@ impl Default for Plan {
             masquerade: true,
             tx_checksum_offload: true,
             limits: limits(16384),
+        }
+    }
+}
+
+impl Plan {
+    pub fn one_node() -> Self {
+        Self {
+            nodes: 1,
+            ..Self::default()
         }
     }
 }

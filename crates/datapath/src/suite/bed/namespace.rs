@@ -70,6 +70,16 @@ impl Namespace {
         self.feed("nft", "-f", script);
     }
 
+    /// Has a link finish the checksums that were left to it, as a NIC does and a veth does not.
+    pub fn sum_in_software(&self, link: &str) {
+        let output = self.run(|| {
+            Command::new("ethtool")
+                .args(["-K", link, "tx", "off"])
+                .output()
+        });
+        assert!(output.expect("cannot run ethtool").status.success());
+    }
+
     pub fn sysctl(&self, key: &str, value: &str) {
         self.run(|| fs::write(format!("/proc/sys/net/{key}"), value).unwrap());
     }

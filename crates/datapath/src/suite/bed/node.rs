@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Instant;
 
+use seine_model::policy::{PolicyRows, Selection, Subject};
 use seine_model::{
     DesiredState, DualStack, Family, Kind, NodeNetwork, Outcome, PodLink, Reconciler, RowKey,
     Sandbox, Update, WriteError, Writer, Writers,
@@ -16,7 +17,7 @@ use super::namespace::Namespace;
 use super::stack::Stack;
 use super::wait::comes_true;
 use crate::suite::Backend;
-use crate::{Connection, ConnectionLimits, Counters, Datapath, DropReason};
+use crate::{Connection, ConnectionLimits, Counters, Datapath, DropReason, Events};
 
 pub struct Node {
     stack: Stack,
@@ -169,12 +170,16 @@ impl Node {
             interface: "eth0".parse().unwrap(),
         });
         let row = seine_model::Pod { addresses, sandbox };
-        self.apply([Update::Pod(link, Some(row))]);
+        let open = Subject::Selected(Selection::default());
+        self.apply([
+            Update::Subject(link, Some(open)),
+            Update::Pod(link, Some(row)),
+        ]);
         Pod { stack, link }
     }
 
     pub fn remove(&self, pod: &Pod) {
-        self.apply([Update::Pod(pod.link, None)]);
+        self.apply([Update::Pod(pod.link, None), Update::Subject(pod.link, None)]);
     }
 
     pub fn expire(&self) {
@@ -183,6 +188,10 @@ impl Node {
 
     pub fn counters(&self) -> Counters {
         self.with_agent(|agent| agent.datapath.counters()).unwrap()
+    }
+
+    pub fn events(&self) -> Box<dyn Events> {
+        self.with_agent(|agent| agent.datapath.events()).unwrap()
     }
 
     pub fn connections(&self) -> Vec<Connection> {
@@ -224,8 +233,18 @@ pub fn rows(state: DesiredState) -> impl Iterator<Item = Update> {
     let peers = state.peers.into_iter();
     let (pods, services) = (state.pods.into_iter(), state.services.into_iter());
     node.chain(peers.map(|(key, row)| Update::Peer(key, Some(row))))
+        .chain(policy_rows(state.policy))
         .chain(pods.map(|(key, row)| Update::Pod(key, Some(row))))
         .chain(services.map(|(key, row)| Update::Service(key, Some(row))))
+}
+
+fn policy_rows(rows: PolicyRows) -> impl Iterator<Item = Update> {
+    let (members, policies) = (rows.members.into_iter(), rows.policies.into_iter());
+    let subjects = rows.subjects.into_iter();
+    members
+        .map(|(key, row)| Update::Member(key, Some(row)))
+        .chain(policies.map(|(key, row)| Update::Policy(key, Some(row))))
+        .chain(subjects.map(|(key, row)| Update::Subject(key, Some(row))))
 }
 
 #[track_caller]

@@ -1,4 +1,4 @@
-//! A Pod's `eth0` as frames: what the switch is given, and what it gives back.
+//! A Pod's `eth0`, or a Node's gateway, as frames: what the switch is given, and what it gives back.
 
 use std::io::Read;
 use std::os::fd::{AsFd, AsRawFd};
@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::{bind, setsockopt, sockopt};
 use seine_model::MacAddr;
-use seine_model::wiring::GATEWAY_MAC;
+use seine_model::wiring::{DEFAULT_GATEWAY, GATEWAY_MAC, PORT_MAC};
 use socket2::{Domain, Socket, Type};
 
 use super::packet::Packet;
@@ -23,15 +23,36 @@ const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
 pub struct Wire {
     socket: Socket,
     pub mac: MacAddr,
+    /// What the switch sends from.
+    switch: MacAddr,
 }
 
 impl Stack {
     /// The Pod's own kernel still gets every frame too.
     pub fn tap(&self) -> Wire {
+        self.tap_link("eth0", GATEWAY_MAC)
+    }
+
+    /// What a test sends here has no mark, like what the Node forwards.
+    pub fn tap_gateway(&self) -> Wire {
+        self.tap_link(DEFAULT_GATEWAY, PORT_MAC)
+    }
+
+    /// The Node's kernel gets nothing more from the switch.
+    pub fn take_over_gateway(&self) -> Wire {
+        self.nft(&format!(
+            "add table inet deaf
+             add chain inet deaf input {{ type filter hook prerouting priority -500; }}
+             add rule inet deaf input iifname {DEFAULT_GATEWAY} drop"
+        ));
+        self.tap_gateway()
+    }
+
+    fn tap_link(&self, name: &str, switch: MacAddr) -> Wire {
         self.run(|| {
             let link = getifaddrs()
                 .unwrap()
-                .filter(|found| found.interface_name == "eth0")
+                .filter(|found| found.interface_name == name)
                 .find_map(|found| found.address?.as_link_addr().copied())
                 .unwrap();
             let protocol = i32::from(EVERY_ETHERTYPE.to_be()).into();
@@ -40,7 +61,11 @@ impl Stack {
             setsockopt(&socket, sockopt::RcvBufForce, &(16 << 20)).unwrap();
             socket.set_read_timeout(Some(PATIENCE)).unwrap();
             let mac = MacAddr(link.addr().unwrap());
-            Wire { socket, mac }
+            Wire {
+                socket,
+                mac,
+                switch,
+            }
         })
     }
 
@@ -93,7 +118,7 @@ impl Wire {
         if frame[6..12] == self.mac.0 {
             return None;
         }
-        assert_eq!(frame[..12], [self.mac.0, GATEWAY_MAC.0].concat());
+        assert_eq!(frame[..12], [self.mac.0, self.switch.0].concat());
         let ethertype = u16::from_be_bytes([frame[12], frame[13]]);
         Some((ethertype, frame[14..length].into()))
     }
