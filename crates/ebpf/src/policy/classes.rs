@@ -31,9 +31,10 @@ struct Placed {
 }
 
 /// Stands for its own groups and those of the classes around it.
-struct Class {
-    groups: Box<[GroupId]>,
-    outer: ClassId,
+pub struct Class {
+    pub groups: Box<[GroupId]>,
+    pub outer: Option<ClassId>,
+    depth: u8,
     cohorts: usize,
 }
 
@@ -54,10 +55,13 @@ impl Classes {
         self.placed.get(&cohort).map_or(NONE, |placed| placed.class)
     }
 
-    pub fn groups(&self, class: ClassId) -> impl Iterator<Item = GroupId> {
-        let outer = |class: &&Class| self.classes.get(&class.outer);
-        iter::successors(self.classes.get(&class), outer)
-            .flat_map(|class| class.groups.iter().copied())
+    pub fn get(&self, class: ClassId) -> Option<&Class> {
+        self.classes.get(&class)
+    }
+
+    /// Puts a class after those around it.
+    pub fn order(&self, class: ClassId) -> (u8, ClassId) {
+        (self.get(class).map_or(0, |class| class.depth), class)
     }
 
     pub fn users(&self, group: GroupId) -> impl Iterator<Item = ProfileId> {
@@ -136,10 +140,12 @@ impl Classes {
         }
         let outer = iter::successors(cohort.outer, |outer| cohorts.get(*outer)?.outer)
             .find_map(|outer| self.placed.get(&outer))
-            .map_or(NONE, |placed| placed.class);
+            .map(|placed| placed.class);
+        let around = outer.and_then(|outer| self.get(outer));
+        let depth = around.map_or(0, |outer| outer.depth + 1);
 
         let mut digest = Digest::default();
-        digest.number(outer);
+        digest.number(outer.unwrap_or(NONE));
         groups.iter().for_each(|group| digest.number(group.0));
         let id = digest.finish();
         let class = self.classes.entry(id).or_insert_with(|| {
@@ -147,6 +153,7 @@ impl Classes {
             Class {
                 groups,
                 outer,
+                depth,
                 cohorts: 0,
             }
         });

@@ -35,7 +35,8 @@ pub struct Cohort {
 /// What one transaction's rows have touched.
 #[derive(Default)]
 pub struct Turnover {
-    pub keys: Vec<Key>,
+    /// Each with its new cohort.
+    pub members: Vec<(Key, Option<CohortId>)>,
     /// Those whose size may have changed, the new and the gone included.
     pub cohorts: Vec<CohortId>,
     pub moves: Vec<Move>,
@@ -53,7 +54,8 @@ pub struct Move {
 impl Cohorts {
     pub fn update(&mut self, rows: impl Iterator<Item = (Key, Option<Groups>)>) -> Turnover {
         let (blocks, others): (Vec<_>, Vec<_>) = rows
-            .filter(|(key, groups)| self.groups_of(*key) != groups.as_ref())
+            // A block that is as it was must not have all those inside it looked at.
+            .filter(|(key, groups)| !key.is_block() || self.groups_of(*key) != groups.as_ref())
             .partition(|(key, _)| key.is_block());
         let blocks = self.with_inner_blocks(blocks.into_iter().collect());
 
@@ -67,7 +69,7 @@ impl Cohorts {
             });
             let old = self.assign(key, new);
             if old != new {
-                turnover.keys.push(key);
+                turnover.members.push((key, new));
                 *moves.entry((old, new)).or_default() += 1;
             }
         }
@@ -90,7 +92,7 @@ impl Cohorts {
     }
 
     fn groups_of(&self, key: Key) -> Option<&Groups> {
-        Some(&self.get(self.of(key)?)?.groups)
+        Some(&self.get(*self.members.get(&key)?)?.groups)
     }
 
     fn with_inner_blocks(
@@ -165,16 +167,13 @@ impl Cohorts {
         self.cohorts.get(&id)
     }
 
-    pub fn of(&self, member: Key) -> Option<CohortId> {
-        self.members.get(&member).copied()
-    }
-
     pub fn members(&self, id: CohortId) -> impl Iterator<Item = Key> {
         let range = (id, Key::LEAST)..(id + 1, Key::LEAST);
         self.by_cohort.range(range).map(|(_, key)| *key)
     }
 
-    /// The cohorts that are in any of `groups`, by themselves or by a block around them.
+    /// The cohorts that are in any of `groups`, by themselves or by a block around them. In no
+    /// particular order.
     pub fn within(&self, groups: impl Iterator<Item = GroupId>) -> Vec<CohortId> {
         let of_group = |group| self.by_group.range((group, 0)..=(group, CohortId::MAX));
         let mut waiting: Vec<_> = groups.flat_map(of_group).map(|(_, id)| *id).collect();
@@ -185,8 +184,6 @@ impl Cohorts {
                 waiting.extend(inner.map(|(_, inner)| *inner));
             }
         }
-        let mut found = Vec::from_iter(found);
-        found.sort_unstable();
-        found
+        found.into_iter().collect()
     }
 }

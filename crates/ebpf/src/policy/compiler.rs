@@ -7,7 +7,7 @@ use seine_model::policy::{Direction, GroupId, PolicyRows, RuleId};
 use seine_model::{PodLink, RowKey};
 
 use super::capacity::{Capacity, Claim};
-use super::cohorts::{Cohorts, Move, Turnover};
+use super::cohorts::{CohortId, Cohorts, Move, Turnover};
 use super::digest::{NONE, ProfileId, TableId};
 use super::key::Key;
 use super::plan::{Freed, Plan};
@@ -144,7 +144,7 @@ impl Compiler {
             .admit(&mut self.plan, &self.cohorts, waiting, |_, _| {
                 Claim::Waiting
             });
-        Ok(self.changes(edits, turnover.keys))
+        Ok(self.changes(edits, turnover.members))
     }
 
     fn read(&mut self, rows: &PolicyRows, changed: &[RowKey]) -> (Edits, Turnover) {
@@ -171,10 +171,9 @@ impl Compiler {
         (edits, self.cohorts.update(members.into_iter()))
     }
 
-    fn changes(&mut self, edits: Edits, members: Vec<Key>) -> Changes {
+    fn changes(&mut self, edits: Edits, members: Vec<(Key, Option<CohortId>)>) -> Changes {
         let mut entries = self.plan.take_changed_entries(&self.cohorts);
-        for key in members {
-            let cohort = self.cohorts.of(key);
+        for (key, cohort) in members {
             entries.push((key, cohort.map_or(NONE, |id| self.plan.class_of(id))));
         }
         let mut links = edits.links;

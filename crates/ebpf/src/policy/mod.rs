@@ -2,9 +2,9 @@
 //!
 //! The [`compiler`] is pure. It sorts links into profiles ([`subjects`]) and members into
 //! [`cohorts`], and keeps a [`plan`] of the [`classes`], pairs and [`tables`] of the profiles for
-//! which there is [`capacity`]. What changes in the plan is [`installed`] by one transaction. At the
-//! start, after a failed write and when the plan overflows, it is made afresh and compared with the
-//! kernel ([`adoption`]).
+//! which there is [`capacity`]. What changes in the plan is [`installed`] by one transaction. At
+//! the start, after a failed write and when the plan overflows, it is made afresh and compared with
+//! the kernel ([`adoption`]).
 
 mod adoption;
 mod capacity;
@@ -23,6 +23,8 @@ mod rules;
 mod store;
 mod subjects;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod verdict;
 
 use std::collections::BTreeMap;

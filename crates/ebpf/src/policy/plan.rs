@@ -37,7 +37,7 @@ pub struct Plan {
 
     // What `settle` has yet to do.
     new_profiles: BTreeSet<ProfileId>,
-    new_classes: BTreeSet<ClassId>,
+    new_classes: BTreeSet<(u8, ClassId)>,
     /// These may have lost their last pair. A class that takes the place of another finds them.
     idle_recipes: Vec<(ProfileId, Recipe)>,
 
@@ -139,13 +139,13 @@ impl Plan {
         let classes = self.classes.update(cohorts, changed);
         self.freed.entries += classes.members_gone;
         for class in classes.gone {
-            self.new_classes.remove(&class);
-            let profiles = self.paired.range((class, 0)..=(class, ProfileId::MAX));
-            for (_, profile) in Vec::from_iter(profiles.copied()) {
+            for profile in Vec::from_iter(self.paired_with(class)) {
                 self.unpair(profile, class);
             }
         }
-        self.new_classes.extend(classes.new);
+        let new = classes.new.into_iter();
+        self.new_classes
+            .extend(new.map(|class| self.classes.order(class)));
         if let Err(Abandoned(entries)) = self.add_pairs(cohorts) {
             return entries;
         }
@@ -163,24 +163,41 @@ impl Plan {
         self.entries().max(steps_as_entries(steps.unwrap_or(0)))
     }
 
+    /// A pair builds on that of the class around it, so outer classes go first.
     fn add_pairs(&mut self, cohorts: &Cohorts) -> Result<(), Abandoned> {
-        while let Some(&class) = self.new_classes.first() {
-            let groups = self.classes.groups(class);
-            let users: BTreeSet<_> = groups.flat_map(|group| self.users(group)).collect();
-            for id in users {
-                self.pair(id, class)?;
+        while let Some(&(_, class)) = self.new_classes.first() {
+            for id in self.profiles_for(class) {
+                if !self.new_profiles.contains(&id) {
+                    self.pair(id, class)?;
+                }
             }
-            self.new_classes.remove(&class);
+            self.new_classes.pop_first();
         }
         while let Some(&id) = self.new_profiles.first() {
             self.pair(id, NONE)?;
             let groups = self.profiles.get(&id).map(|profile| profile.rules.groups());
-            for cohort in cohorts.within(groups.into_iter().flatten()) {
-                self.pair(id, self.classes.of(cohort))?;
+            let within = cohorts.within(groups.into_iter().flatten()).into_iter();
+            let order = |cohort| self.classes.order(self.classes.of(cohort));
+            for (_, class) in BTreeSet::from_iter(within.map(order)) {
+                self.pair(id, class)?;
             }
-            self.new_profiles.remove(&id);
+            self.new_profiles.pop_first();
         }
         Ok(())
+    }
+
+    fn profiles_for(&self, class: ClassId) -> BTreeSet<ProfileId> {
+        let Some(class) = self.classes.get(class) else {
+            return BTreeSet::new();
+        };
+        let own = class.groups.iter().flat_map(|group| self.users(*group));
+        let outer = class.outer.map(|outer| self.paired_with(outer));
+        own.chain(outer.into_iter().flatten()).collect()
+    }
+
+    fn paired_with(&self, class: ClassId) -> impl Iterator<Item = ProfileId> {
+        let pairs = self.paired.range((class, 0)..=(class, ProfileId::MAX));
+        pairs.map(|(_, profile)| *profile)
     }
 
     /// Does nothing if the pair is there, or the profile has no rule for the class.
@@ -191,12 +208,15 @@ impl Plan {
         let Some(profile) = self.profiles.get_mut(&id) else {
             return Ok(());
         };
-        let Entry::Vacant(pair) = profile.pairs.entry(class) else {
+        if profile.pairs.contains_key(&class) {
             return Ok(());
-        };
+        }
         let recipe = match class {
             NONE => profile.rules.recipe_for_everyone(),
-            _ => profile.rules.recipe(self.classes.groups(class)),
+            _ => self.classes.get(class).and_then(|class| {
+                let outer = class.outer.and_then(|outer| profile.pairs.get(&outer));
+                profile.rules.recipe(&class.groups, outer)
+            }),
         };
         let Some(recipe) = recipe else {
             return Ok(());
@@ -214,14 +234,14 @@ impl Plan {
                 })?;
                 let made = Made {
                     table: built.id,
-                    steps: built.steps + unknown.key().len(),
+                    steps: built.steps,
                     pairs: 0,
                 };
                 self.tables.add(built);
                 unknown.insert_entry(made)
             }
         };
-        pair.insert(made.key().clone());
+        profile.pairs.insert(class, made.key().clone());
         let made = made.get_mut();
         made.pairs += 1;
         if made.pairs == 1 {

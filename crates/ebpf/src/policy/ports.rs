@@ -56,6 +56,7 @@ struct Scope {
     prefix: Prefix,
     verdicts: Verdicts,
     sources: Rc<[(Prefix, Verdicts)]>,
+    by_source: TableId,
 }
 
 /// Whether any packet can match. A named port that the Pod lacks matches none.
@@ -97,6 +98,7 @@ pub fn build<'a>(
         prefix: Prefix::ALL,
         verdicts: Verdicts::default(),
         sources: Rc::default(),
+        by_source: NONE,
     };
     let mut open: Vec<Scope> = Vec::new();
     let mut content = Content::new();
@@ -105,20 +107,21 @@ pub fn build<'a>(
         let prefix = own[0].prefix;
         while open.pop_if(|scope| !scope.prefix.covers(prefix)).is_some() {}
         let outer = open.last().unwrap_or(&outermost);
-        let scope = narrow(outer, own, &mut cost, limit)?;
-        if scope.verdicts == outer.verdicts && scope.sources == outer.sources {
-            continue;
-        }
-        let mut by_source = NONE;
-        if !scope.sources.is_empty() {
+        let mut scope = narrow(outer, own, &mut cost, limit)?;
+        if scope.sources.is_empty() {
+            scope.by_source = NONE;
+        } else if scope.sources != outer.sources {
             let entry = |(prefix, verdicts): &(Prefix, Verdicts)| (*prefix, verdicts.entry(NONE));
             let table: Content = scope.sources.iter().map(entry).collect();
-            by_source = digest(&table);
-            if sources.insert(by_source, table).is_none() {
+            scope.by_source = digest(&table);
+            if sources.insert(scope.by_source, table).is_none() {
                 cost.entries += scope.sources.len();
             }
         }
-        content.push((prefix, scope.verdicts.entry(by_source)));
+        if (scope.verdicts, scope.by_source) == (outer.verdicts, outer.by_source) {
+            continue;
+        }
+        content.push((prefix, scope.verdicts.entry(scope.by_source)));
         cost.entries += 1;
         cost.within(limit)?;
         open.push(scope);

@@ -94,14 +94,18 @@ impl Rules {
         (!self.bundles[EVERYONE as usize].is_empty()).then(|| [EVERYONE].into())
     }
 
-    /// `None` if no rule has any of `groups` as a peer.
-    pub fn recipe(&self, groups: impl Iterator<Item = GroupId>) -> Option<Recipe> {
-        let mut bundles: Vec<_> = groups
-            .filter_map(|group| self.groups.get(&group).copied())
-            .collect();
-        bundles.sort_unstable();
+    /// For a class that has `groups`, within one whose recipe is `outer`. `None` if no rule has
+    /// either as a peer.
+    pub fn recipe(&self, groups: &[GroupId], outer: Option<&Recipe>) -> Option<Recipe> {
+        let own = groups.iter().filter_map(|group| self.groups.get(group));
+        let mut bundles: Vec<_> = own.copied().collect();
+        if bundles.is_empty() {
+            return outer.cloned();
+        }
+        bundles.extend_from_slice(outer.map_or(&[], |outer| outer));
+        bundles.sort();
         bundles.dedup();
-        (!bundles.is_empty()).then(|| bundles.into())
+        Some(bundles.into())
     }
 
     pub fn table(&self, recipe: &Recipe, limit: Cost) -> Result<Built, Cost> {
@@ -109,9 +113,12 @@ impl Rules {
             .iter()
             .flat_map(|bundle| &self.bundles[*bundle as usize])
             .collect();
+        let gathered = positions.len();
         positions.sort();
         positions.dedup();
         let rule = |at: &Position| &self.policies[at.policy as usize].rules[at.rule as usize];
-        ports::build(positions.into_iter().map(rule), &self.ports, limit)
+        let mut built = ports::build(positions.into_iter().map(rule), &self.ports, limit)?;
+        built.steps = built.steps.max(gathered);
+        Ok(built)
     }
 }
