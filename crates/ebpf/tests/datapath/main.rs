@@ -5,6 +5,7 @@
 mod capacity;
 mod drift;
 mod policy_capacity;
+mod tally;
 
 use std::fs;
 
