@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::grid::Spares;
 use crate::log::container_log;
-use crate::{Agent, PodSpec, Setup, Stack, pod};
+use crate::{Agent, Controllers, PodSpec, Setup, Stack, pod};
 
 /// The Node of `client` and `near`.
 pub const HOME: Node = Node(1);
@@ -80,6 +80,10 @@ impl Cluster {
 
     pub fn agent(&self, node: Node) -> Agent<'_> {
         Agent::new(&self.lab, node)
+    }
+
+    pub fn controllers(&self) -> Controllers<'_> {
+        Controllers::new(self)
     }
 
     pub fn pod_cidrs(&self, node: Node) -> Result<Vec<IpNet>> {

@@ -10,6 +10,7 @@
 mod agent;
 mod client;
 mod cluster;
+mod controller;
 mod grid;
 mod harness;
 mod log;
@@ -32,6 +33,7 @@ pub mod sctp;
 pub use agent::Agent;
 pub use client::{Connection, Flow, Greeting, Protocol, SILENCE, TIMEOUT};
 pub use cluster::{AWAY, Cluster, HOME};
+pub use controller::Controllers;
 pub use grid::Grid;
 pub use harness::{Skip, Suite};
 pub use log::container_log;
