@@ -1,9 +1,11 @@
 //! From a policy as it was written to its plan: ranks, ids, and what defects make of rules.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use seine_model::policy::{
-    Action, Direction, Groups, Log, Policy, PolicyId, PolicyName, Priority, Rank, RuleId, Traffic,
+    Action, Direction, GroupId, Groups, Log, Policy, PolicyId, PolicyName, Priority, Rank, Rule,
+    RuleId, Traffic,
 };
 
 use super::Sources;
@@ -74,8 +76,10 @@ pub fn compile(sources: &Sources, name: &PolicyName, spec: &PolicySpec) -> Plan 
     let applied_to = also.flat_map(|groups| groups.iter().copied());
     let mut rules = compiler.output.rules;
     rules.shrink_to_fit();
+    let per_rule = (!compiler.also_applied_to.is_empty()).then(|| places(&rules));
     Plan {
         id: spec.id,
+        per_rule,
         fixed: Arc::new(Policy {
             name: name.clone(),
             generation: spec.generation,
@@ -92,6 +96,12 @@ pub fn compile(sources: &Sources, name: &PolicyName, spec: &PolicySpec) -> Plan 
         references,
         problem: problem.map(Box::new),
     }
+}
+
+fn places(rules: &[Rule]) -> Box<[(GroupId, usize)]> {
+    let rules = rules.iter().enumerate();
+    let pairs = rules.flat_map(|(place, rule)| rule.applied_to.iter().map(move |id| (*id, place)));
+    BTreeSet::from_iter(pairs).into_iter().collect()
 }
 
 fn define(output: &mut Output, sets: Vec<PodSet>) -> Groups {

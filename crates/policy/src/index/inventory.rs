@@ -114,10 +114,16 @@ impl Inventory {
         self.ports.remove(pod.ports);
     }
 
-    pub fn add_pod(&mut self, name: &NamespacedName, object: Pod) -> PodKey {
+    pub fn add_pod(&mut self, name: &NamespacedName, mut object: Pod) -> PodKey {
         let namespace = self.namespaces.key_or_insert(&name.namespace, Home::vacant);
         let node = self.nodes.key_or_insert(&object.node, Home::vacant);
-        let key = self.pods.key_or_insert(name, || PodRow {
+        // So that it keeps no copy of its own of these two names.
+        object.node = self.nodes.name(node).clone();
+        let name = NamespacedName {
+            namespace: self.namespaces.name(namespace).clone(),
+            name: name.name.clone(),
+        };
+        let key = self.pods.key_or_insert(&name, || PodRow {
             object,
             namespace,
             node,

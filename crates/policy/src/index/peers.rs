@@ -113,17 +113,13 @@ impl PeerGroups {
 
     /// Those of `among` that hold the member.
     pub fn holding(&self, member: &Member, among: &Uses<GroupId>) -> Option<Groups> {
-        let all = self.holding.set(member)?;
-        let groups: Groups = if all.len() <= among.iter().len() {
-            all.iter()
-                .filter(|id| among.contains(id))
-                .copied()
-                .collect()
+        let groups: Groups = if self.holding.count(member) <= among.iter().len() {
+            let holding = self.holding.get(member);
+            holding.filter(|id| among.contains(id)).collect()
         } else {
+            let among = among.iter().copied();
             among
-                .iter()
-                .filter(|id| all.contains(id))
-                .copied()
+                .filter(|id| self.holding.contains(member, id))
                 .collect()
         };
         (!groups.is_empty()).then_some(groups)

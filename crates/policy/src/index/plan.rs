@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use seine_model::policy::{GroupId, Groups, Policy, PolicyId, Rule};
+use seine_model::policy::{GroupId, Groups, Policy, PolicyId};
 
 use super::definition::{Definition, PodSet, Scope};
 use super::resolver::Reference;
@@ -18,6 +18,9 @@ pub struct Plan {
     pub id: PolicyId,
     /// With the rules that are the same on every Node. Nodes that get all of them share this copy.
     pub fixed: Arc<Policy>,
+    /// Where rules have their own `appliedTo`: each group with the place of each fixed rule that is
+    /// applied to it, in ascending order.
+    pub per_rule: Option<Box<[(GroupId, usize)]>>,
     pub relative: Box<[RelativeRule]>,
     /// All that the policy or any rule is applied to, even if no rule came of it.
     pub applied_to: Groups,
@@ -75,9 +78,7 @@ impl Plan {
     /// `None` if it selects no Pod there. A Node that has such a Pod gets the policy even without a
     /// rule, since its status waits for that Node's report.
     pub fn on(&self, node: NodeKey, sources: &Sources) -> Option<Local<'_>> {
-        let sets = &sources.sets;
-        let is_here = |id: &GroupId| sets.key(*id).is_some_and(|set| sets.is_on(set, node));
-        let here: Groups = self.applied_to.iter().copied().filter(is_here).collect();
+        let here = self.applied_on(node, sources);
         if here.is_empty() {
             return None;
         }
@@ -85,23 +86,47 @@ impl Plan {
         for rule in &self.relative {
             self.expand(rule, node, sources, &mut output);
         }
-        let applies = |rule: &&Rule| rule.applied_to.overlaps(&here);
         let fixed = &self.fixed;
-        let policy = if output.rules.is_empty() && fixed.rules.iter().all(|rule| applies(&rule)) {
-            fixed.clone()
-        } else {
-            let rules = fixed.rules.iter().filter(applies).cloned();
-            Arc::new(Policy {
-                name: fixed.name.clone(),
-                generation: fixed.generation,
-                rules: rules.chain(output.rules).collect(),
-            })
+        let policy = match self.only_some_rules(&here) {
+            None if output.rules.is_empty() => fixed.clone(),
+            some => {
+                let places = some.unwrap_or_else(|| (0..fixed.rules.len()).collect());
+                let rules = places.into_iter().map(|place| fixed.rules[place].clone());
+                Arc::new(Policy {
+                    name: fixed.name.clone(),
+                    generation: fixed.generation,
+                    rules: rules.chain(output.rules).collect(),
+                })
+            }
         };
         Some(Local {
             policy,
             plan: self,
             groups: output.groups,
         })
+    }
+
+    /// Those of `applied_to` that hold a Pod of the Node, found from the smaller side.
+    fn applied_on(&self, node: NodeKey, sources: &Sources) -> Groups {
+        let (sets, pods) = (&sources.sets, &sources.inventory.nodes[node].pods);
+        if self.applied_to.len() <= pods.len() {
+            let is_here = |id: &GroupId| sets.key(*id).is_some_and(|set| sets.is_on(set, node));
+            return self.applied_to.iter().copied().filter(is_here).collect();
+        }
+        let here = pods.iter().flat_map(|pod| sets.of_pod(*pod));
+        let here = here.map(|set| sets.id(set));
+        here.filter(|id| self.applied_to.holds(*id)).collect()
+    }
+
+    /// The places of the fixed rules that are applied to any of `groups`. `None` if all are.
+    fn only_some_rules(&self, groups: &Groups) -> Option<BTreeSet<usize>> {
+        let per_rule = self.per_rule.as_deref()?;
+        let places = BTreeSet::from_iter(groups.iter().flat_map(|group| {
+            let onwards = &per_rule[per_rule.partition_point(|(id, _)| id < group)..];
+            let onwards = onwards.iter();
+            onwards.map_while(move |(id, place)| (id == group).then_some(*place))
+        }));
+        (places.len() < self.fixed.rules.len()).then_some(places)
     }
 
     /// Once for each scope that a selected Pod of the Node is in: applied to the Pods in that

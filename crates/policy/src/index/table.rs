@@ -121,19 +121,38 @@ impl<N: fmt::Debug, K, V: fmt::Debug> fmt::Debug for Table<N, K, V> {
 
 /// A set of values for each key. An empty one takes no room.
 #[derive(Debug)]
-pub struct Postings<K, V>(HashMap<K, BTreeSet<V>>);
+pub struct Postings<K, V>(HashMap<K, Posted<V>>);
+
+/// Most keys have one value, which then needs no allocation.
+#[derive(Debug)]
+enum Posted<V> {
+    One(V),
+    Many(BTreeSet<V>),
+}
 
 impl<K: Eq + Hash, V: Ord + Clone> Postings<K, V> {
+    /// In ascending order.
     pub fn get(&self, key: &K) -> impl Iterator<Item = V> + use<'_, K, V> {
-        self.0.get(key).into_iter().flatten().cloned()
+        let (one, many) = match self.0.get(key) {
+            None => (None, Default::default()),
+            Some(Posted::One(value)) => (Some(value), Default::default()),
+            Some(Posted::Many(values)) => (None, values.iter()),
+        };
+        one.into_iter().chain(many).cloned()
     }
 
-    pub fn set(&self, key: &K) -> Option<&BTreeSet<V>> {
-        self.0.get(key)
+    pub fn contains(&self, key: &K, value: &V) -> bool {
+        self.0.get(key).is_some_and(|posted| match posted {
+            Posted::One(only) => only == value,
+            Posted::Many(values) => values.contains(value),
+        })
     }
 
     pub fn count(&self, key: &K) -> usize {
-        self.0.get(key).map_or(0, BTreeSet::len)
+        self.0.get(key).map_or(0, |posted| match posted {
+            Posted::One(_) => 1,
+            Posted::Many(values) => values.len(),
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -141,16 +160,25 @@ impl<K: Eq + Hash, V: Ord + Clone> Postings<K, V> {
     }
 
     pub fn insert(&mut self, key: K, value: V) {
-        self.0.entry(key).or_default().insert(value);
+        let posted = self.0.entry(key);
+        let posted = posted.or_insert_with(|| Posted::One(value.clone()));
+        match posted {
+            Posted::One(only) if *only == value => {}
+            Posted::One(only) => *posted = Posted::Many([only.clone(), value].into()),
+            Posted::Many(values) => {
+                values.insert(value);
+            }
+        }
     }
 
     /// Whether it was there.
     pub fn remove(&mut self, key: &K, value: &V) -> bool {
-        let Some(values) = self.0.get_mut(key) else {
-            return false;
+        let (removed, emptied) = match self.0.get_mut(key) {
+            None => (false, false),
+            Some(Posted::One(only)) => (only == value, only == value),
+            Some(Posted::Many(values)) => (values.remove(value), values.is_empty()),
         };
-        let removed = values.remove(value);
-        if values.is_empty() {
+        if emptied {
             self.0.remove(key);
         }
         removed
