@@ -131,6 +131,13 @@ fn same_labels_joins_namespaces_that_agree_on_every_key() {
     assert_eq!(world.clients("x/a"), "x/b y/a y/b");
 }
 
+#[test]
+fn same_labels_follows_a_namespace_to_a_value_that_no_other_has() {
+    let mut world = by_labels(&["org"], Allow, Drop);
+    world.namespace("z", "org=support");
+    assert_eq!(world.clients("z/a"), "z/b");
+}
+
 /// Antrea's manual says that the whole policy is void there, but its controller does this.
 #[test]
 fn without_a_key_same_labels_matches_nothing_and_other_rules_still_apply() {
