@@ -43,7 +43,8 @@ pub enum Failure {
     Tls(io::Error),
     #[error("it does not answer")]
     Silent,
-    #[error("the connection broke: {0}")]
+    /// hyper shows an unanswered ping as a broken pipe.
+    #[error("the connection broke or fell silent: {0}")]
     Broken(String),
     #[error("it answered {:?}: {}", .0.code(), .0.message().escape_debug())]
     Refused(Box<Status>),

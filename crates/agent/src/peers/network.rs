@@ -114,6 +114,14 @@ pub mod tests {
     }
 
     #[test]
+    fn the_service_range_is_left_to_kube_proxy_only_with_the_proxy_off() {
+        let cidrs = |config| build(config, &[V4], BOTH, 1500).unwrap().kube_proxy_cidrs;
+        let off = "serviceCIDR: 10.96.0.0/16\nantreaProxy: {enable: false}";
+        assert_eq!(cidrs(off), ["10.96.0.0/16".parse().unwrap()]);
+        assert_eq!(cidrs("serviceCIDR: 10.96.0.0/16"), []);
+    }
+
+    #[test]
     fn an_mtu_too_small_for_ipv6_names_the_link() {
         let error = build("", &[V4, V6], BOTH, 1300).unwrap_err().to_string();
         assert_eq!(

@@ -22,6 +22,8 @@ pub use names::Names;
 
 /// How long to wait for an event while no line is held back.
 const IDLE: Duration = Duration::from_secs(3600);
+/// A datapath may round a shorter wait down to none, and the thread would spin.
+const SHORTEST_WAIT: Duration = Duration::from_millis(10);
 const READ_RETRY: Duration = Duration::from_secs(1);
 
 /// Writes a line for each event. It blocks.
@@ -39,7 +41,8 @@ pub fn run(
     let mut merger = Merger::default();
     let (mut unreadable, mut unwritable) = (false, false);
     loop {
-        let received = events.receive(merger.patience(SystemTime::now()).unwrap_or(IDLE));
+        let patience = merger.patience(SystemTime::now());
+        let received = events.receive(patience.map_or(IDLE, |left| left.max(SHORTEST_WAIT)));
         let was_unreadable = std::mem::replace(&mut unreadable, received.is_err());
         let received = received.unwrap_or_else(|error| {
             if !was_unreadable {
