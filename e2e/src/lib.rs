@@ -8,6 +8,7 @@
 //! the exception, and go through [`Objects`].
 
 mod agent;
+mod arrivals;
 mod client;
 mod cluster;
 mod controller;
@@ -18,6 +19,7 @@ mod objects;
 mod pod;
 mod program;
 mod sandbox;
+mod sentry;
 mod server;
 mod service;
 mod setup;
@@ -31,6 +33,7 @@ pub mod paths;
 pub mod sctp;
 
 pub use agent::Agent;
+pub use arrivals::Arrivals;
 pub use client::{Connection, Flow, Greeting, Protocol, SILENCE, TIMEOUT};
 pub use cluster::{AWAY, Cluster, HOME};
 pub use controller::Controllers;
@@ -40,6 +43,7 @@ pub use log::container_log;
 pub use objects::{Object, Objects};
 pub use pod::PodSpec;
 pub use sandbox::{CniError, Plugin, Sandbox};
+pub use sentry::{Sentry, repeating};
 pub use server::Server;
 pub use service::{Endpoint, PORT, Service};
 pub use setup::Setup;

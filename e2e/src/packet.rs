@@ -35,6 +35,13 @@ pub fn udp(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Result<Vec<u8>> 
     Ok(packet)
 }
 
+pub fn syn(from: SocketAddr, to: SocketAddr) -> Result<Vec<u8>> {
+    let mut packet = Vec::new();
+    let segment = ip(from, to)?.tcp(from.port(), to.port(), fastrand::u32(..), 1024);
+    segment.syn().write(&mut packet, &[])?;
+    Ok(packet)
+}
+
 pub fn reset(from: SocketAddr, to: SocketAddr, sequence: u32) -> Result<Vec<u8>> {
     let mut packet = Vec::new();
     let segment = ip(from, to)?.tcp(from.port(), to.port(), sequence, 0);

@@ -47,6 +47,14 @@ impl PodSpec {
         self
     }
 
+    pub fn name(&self) -> &str {
+        self.metadata("name")
+    }
+
+    pub fn object(&self) -> &Value {
+        &self.object
+    }
+
     fn metadata(&self, field: &str) -> &str {
         self.object["metadata"][field].as_str().unwrap_or_default()
     }

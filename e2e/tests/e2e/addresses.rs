@@ -14,7 +14,7 @@ use seine_e2e::{
 };
 
 /// Of a /28: all but the network, the gateway, the broadcast address and the Pod `far`.
-const FREE: usize = 12;
+pub const FREE: usize = 12;
 
 pub fn register(suite: &mut Suite) {
     suite.alone(&[SmallRange], a_freed_address_is_the_last_to_be_used_again);

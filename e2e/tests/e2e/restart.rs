@@ -33,7 +33,7 @@ pub fn register(suite: &mut Suite) {
     );
 }
 
-fn kill_both(cluster: &Cluster) -> Result<()> {
+pub fn kill_both(cluster: &Cluster) -> Result<()> {
     thread::scope(|scope| {
         let other = scope.spawn(|| cluster.agent(AWAY).kill());
         cluster.agent(HOME).kill()?;
@@ -41,7 +41,7 @@ fn kill_both(cluster: &Cluster) -> Result<()> {
     })
 }
 
-fn settle_both(cluster: &Cluster) -> Result<()> {
+pub fn settle_both(cluster: &Cluster) -> Result<()> {
     cluster.agent(HOME).settle()?;
     cluster.agent(AWAY).settle()
 }

@@ -31,6 +31,12 @@ pub fn antrea_policy(name: &str, spec: &str) -> String {
     document(ANTREA, "NetworkPolicy", &namespaced(name), spec)
 }
 
+/// An Antrea policy in the Namespace `default`, for tests that have no grid.
+pub fn default_policy(name: &str, spec: &str) -> String {
+    let metadata = format!("namespace: default, name: {name}");
+    document(ANTREA, "NetworkPolicy", &metadata, spec)
+}
+
 pub fn group(name: &str, spec: &str) -> String {
     document(ANTREA, "Group", &namespaced(name), spec)
 }
