@@ -1,6 +1,7 @@
 //! Builds the client for the API server.
 
 use std::path::Path;
+use std::sync::Once;
 use std::time::Duration;
 
 use hyper_util::client::legacy::{self, connect::HttpConnector};
@@ -36,7 +37,9 @@ pub async fn connect(
     if let Some(url) = api_server {
         config.cluster_url = url.parse()?;
     }
-    tracing::info!(url = %config.cluster_url, "using the API server");
+    // The controller has a client for each of its threads.
+    static LOGGED: Once = Once::new();
+    LOGGED.call_once(|| tracing::info!(url = %config.cluster_url, "using the API server"));
 
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);

@@ -50,7 +50,7 @@ pub enum Refusal {
     Malformed(String),
     #[error("the agent has attached more Pods than a Node can have")]
     TooManyPods,
-    #[error("the agent has ended the stream")]
+    #[error("the agent closed the stream, or stopped answering")]
     Ended,
 }
 
