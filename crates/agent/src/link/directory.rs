@@ -107,7 +107,7 @@ pub async fn watch(
 }
 
 /// Returns whether that changed anything.
-fn set_addresses(directory: &mut Directory, now: Addresses) -> bool {
+pub fn set_addresses(directory: &mut Directory, now: Addresses) -> bool {
     let before = directory.addresses.as_ref();
     if before.is_none_or(|before| !before.keys().eq(now.keys())) {
         match Vec::from_iter(now.keys()).as_slice() {

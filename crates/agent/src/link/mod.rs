@@ -37,7 +37,7 @@ pub trait Follower {
     fn received(&self, batch: Batch);
     /// Resolves once there is something to send. If it is dropped first, nothing is lost.
     fn next_message(&self) -> impl Future<Output = FromAgent>;
-    /// No stream is up. Called again whenever the reason changes.
+    /// No stream is up. Called again whenever the reason may have changed.
     fn disconnected(&self, reason: String);
 }
 
@@ -57,20 +57,28 @@ async fn connect(
     let mut refusals = Refusals::default();
     let mut lost = None;
     loop {
-        let known = directory.borrow_and_update().clone();
-        let attempt = async {
-            let tls = known.usable().map_err(|lack| {
+        let usable = directory.borrow_and_update().usable();
+        let tls = match usable {
+            Ok(tls) => tls,
+            Err(lack) => {
                 follower.disconnected(lack.to_string());
-            });
-            let Ok(tls) = tls else {
-                return std::future::pending().await;
-            };
-            let dialer = Dialer { options, tls };
-            search(&dialer, &known.in_order(lost), &mut refusals, follower).await
+                // The sender outlives this future.
+                let _ = directory.changed().await;
+                continue;
+            }
         };
+        let known = directory.clone();
+        let dial = async |address| {
+            // The CA may have been renewed since the search began.
+            let tls = known.borrow().usable().unwrap_or_else(|_| tls.clone());
+            let dialer = Dialer { options, tls };
+            dialer.open(address, follower.attachments()).await
+        };
+        let explain = |reason| follower.disconnected(reason);
         let (address, opened) = tokio::select! {
-            found = attempt => found,
-            Ok(()) = directory.changed() => continue,
+            biased;
+            Ok(_) = directory.wait_for(|known| known.usable().is_err()) => continue,
+            found = search(&known, lost, &mut refusals, dial, explain) => found,
         };
         info!(%address, "connected to the controller");
         refusals = Refusals::default();

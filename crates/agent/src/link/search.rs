@@ -1,18 +1,19 @@
 //! Finds the leader among the controller's addresses. Each is retried on its own, so one that is
 //! dead or frozen holds up no other.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::mem::{self, Discriminant};
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, StreamExt};
+use tokio::sync::watch;
 use tokio::time::sleep;
 use tonic::Code;
 use tracing::{info, warn};
 
-use super::Follower;
-use super::dial::{Dialer, Failure, Opened};
+use super::dial::Failure;
+use super::directory::Directory;
 
 /// How long an address has to itself, unless it fails sooner.
 const HEAD_START: Duration = Duration::from_millis(200);
@@ -44,29 +45,49 @@ impl Refusals {
     }
 }
 
-/// Resolves once one of `addresses` has sent a snapshot.
-pub async fn search(
-    dialer: &Dialer<'_>,
-    addresses: &[SocketAddr],
+/// Resolves once `dial` succeeds for one of the directory's addresses, and meanwhile tells `explain`
+/// why none has.
+///
+/// An attempt ends early only if its own address goes. Endpoints change just when a new leader is
+/// holding every agent's first snapshot, and each redial would cost it a TokenReview.
+pub async fn search<T>(
+    directory: &watch::Receiver<Directory>,
+    lost: Option<SocketAddr>,
     refusals: &mut Refusals,
-    follower: &impl Follower,
-) -> (SocketAddr, Opened) {
-    refusals.0.retain(|address, _| addresses.contains(address));
-    follower.disconnected(refusals.summary(addresses));
+    dial: impl AsyncFn(SocketAddr) -> Result<T, Failure>,
+    explain: impl Fn(String),
+) -> (SocketAddr, T) {
+    let dial = &dial;
     let attempt = |address, pause| async move {
-        sleep(pause).await;
-        (address, dialer.open(address, follower.attachments()).await)
+        let mut directory = directory.clone();
+        tokio::select! {
+            biased;
+            Ok(_) = directory.wait_for(|known| !known.lists(address)) => (address, Err(Failure::Unlisted)),
+            result = async { sleep(pause).await; dial(address).await } => (address, result),
+        }
     };
-    let mut untried = addresses.iter().copied();
+    let mut changes = directory.clone();
     let mut attempts = FuturesUnordered::new();
+    // The addresses of `attempts`.
+    let mut started = HashSet::new();
     loop {
-        attempts.extend(untried.next().map(|next| attempt(next, Duration::ZERO)));
+        let addresses = changes.borrow_and_update().in_order(lost);
+        refusals.0.retain(|address, _| addresses.contains(address));
+        explain(refusals.summary(&addresses));
+        let next = addresses.iter().find(|address| started.insert(**address));
+        attempts.extend(next.map(|next| attempt(*next, Duration::ZERO)));
+        let untried = addresses.iter().any(|address| !started.contains(address));
         let (address, failure) = tokio::select! {
             Some((address, result)) = attempts.next() => match result {
                 Ok(opened) => return (address, opened),
+                Err(Failure::Unlisted) => {
+                    started.remove(&address);
+                    continue;
+                }
                 Err(failure) => (address, failure),
             },
-            () = sleep(HEAD_START), if untried.len() > 0 => continue,
+            () = sleep(HEAD_START), if untried => continue,
+            Ok(()) = changes.changed() => continue,
             else => return std::future::pending().await,
         };
         if refusals.note(address, &failure) {
@@ -79,7 +100,6 @@ pub async fn search(
                     warn!(%address, reason = %failure, "cannot follow this controller; will retry")
                 }
             }
-            follower.disconnected(refusals.summary(addresses));
         }
         attempts.push(attempt(address, pause_after(&failure)));
     }
@@ -96,9 +116,47 @@ pub fn pause_after(failure: &Failure) -> Duration {
 
 #[cfg(test)]
 mod tests {
+    use tokio::sync::{Notify, mpsc};
     use tonic::Status;
 
     use super::*;
+    use crate::link::directory::set_addresses;
+
+    #[tokio::test]
+    async fn a_change_of_endpoints_ends_only_the_attempts_on_addresses_that_went() {
+        let host = |number| SocketAddr::from(([192, 0, 2, number], 1));
+        let directory = watch::Sender::new(Directory::default());
+        let list = |hosts: &[u8]| {
+            let addresses = hosts.iter().map(|number| (host(*number), true)).collect();
+            directory.send_if_modified(|known| set_addresses(known, addresses));
+        };
+        let (dialled, mut dials) = mpsc::unbounded_channel();
+        let snapshot = Notify::new();
+        let dial = async |address| {
+            dialled.send(address).unwrap();
+            if address != host(1) {
+                std::future::pending::<()>().await;
+            }
+            snapshot.notified().await;
+            Ok(())
+        };
+        let cluster = async {
+            list(&[1, 2]);
+            assert_eq!(dials.recv().await, Some(host(1)));
+            assert_eq!(dials.recv().await, Some(host(2)));
+            list(&[1, 3]);
+            assert_eq!(dials.recv().await, Some(host(3)));
+            list(&[1, 2, 3]);
+            assert_eq!(dials.recv().await, Some(host(2)));
+            snapshot.notify_one();
+        };
+        let (known, mut refusals) = (directory.subscribe(), Refusals::default());
+        let search = search(&known, None, &mut refusals, dial, drop);
+        let both = futures::future::join(search, cluster);
+        let found = tokio::time::timeout(Duration::from_secs(60), both).await;
+        assert_eq!(found.unwrap().0, (host(1), ()));
+        assert!(dials.is_empty());
+    }
 
     #[test]
     fn a_failure_is_news_only_if_it_differs_in_kind_from_that_address_s_last() {
