@@ -1,6 +1,6 @@
 //! Decides what to tell the controller of each policy, and when. No I/O.
 //!
-//! Changes are numbered as their transactions are. A policy is reported once its last change has
+//! Changes are numbered as their transactions are. A policy is reported once its generation has
 //! been both tried on the kernel and saved, so no restart can take back what was reported.
 
 #[cfg(test)]
@@ -37,8 +37,14 @@ impl Reporter {
 
     /// Notes a change that is about to be made to `view`.
     pub fn expect(&mut self, number: u64, view: &View, delta: &Delta) {
-        let policies = delta.policies.keys();
-        self.owed.extend(policies.map(|id| (*id, number)));
+        for (id, now) in &delta.policies {
+            // Pods and Namespaces change a policy's rules too, and may never pause.
+            let both = view.policies.get(id).zip(now.as_ref());
+            let awaited = self.owed.entry(*id).or_insert(number);
+            if both.is_none_or(|(before, now)| before.generation != now.generation) {
+                *awaited = number;
+            }
+        }
         for (member, now) in &delta.members {
             let sides = [view.members.get(member), now.as_ref()];
             let [before, now] = sides.map(|groups| groups.map_or(&[][..], |groups| groups));
@@ -75,10 +81,15 @@ impl Reporter {
 
     /// What has become true since the last call.
     pub fn take(&mut self, view: &View) -> Option<Report> {
-        let done = self.enforcement.through.min(self.saved);
+        let through = self.enforcement.through;
+        let done = through.min(self.saved);
         if let Some(snapshot) = self.snapshot {
-            let mut awaited = self.owed.values().filter(|number| **number > done);
-            if self.enforcement.through < snapshot || awaited.any(|number| *number <= snapshot) {
+            // To leave a policy out of a complete report is to say that its rules are out.
+            let leaving = |id, number| number > through && !view.policies.contains_key(id);
+            let mut awaited = self.owed.iter().filter(|(_, number)| **number > done);
+            if through < snapshot
+                || awaited.any(|(id, number)| *number <= snapshot || leaving(id, *number))
+            {
                 return None;
             }
         }

@@ -104,6 +104,32 @@ fn the_outcome_of_one_generation_does_not_vouch_for_the_next() {
 }
 
 #[test]
+fn a_generation_is_reported_although_its_rules_keep_changing() {
+    let mut node = Node::default();
+    node.snapshot(view());
+    let mut churn = |generation, peers| {
+        let mut new = policy(1, generation);
+        new.rules[0].peers = Peers::In(groups(peers));
+        node.change(|view| drop(view.policies.insert(PolicyId(1), new.into())));
+        node.reporter.saved(node.number - 1);
+        node.write(node.number - 1, &[])
+    };
+    assert_eq!(churn(1, 21), "all: 1@1, 2@1");
+    assert_eq!(churn(2, 22), "nothing");
+    assert_eq!(churn(2, 23), "1@2");
+}
+
+#[test]
+fn a_complete_report_does_not_leave_out_a_policy_that_is_still_in_the_kernel() {
+    let mut node = Node::default();
+    node.snapshot(view());
+    node.remove(2);
+    node.save();
+    assert_eq!(node.write(node.number - 1, &[]), "nothing");
+    assert_eq!(node.write(node.number, &[]), "all: 1@1");
+}
+
+#[test]
 fn a_policy_that_goes_and_returns_is_reported_again() {
     let mut node = Node::reporting();
     node.remove(1);
