@@ -1,6 +1,7 @@
 //! The agent's Prometheus metrics. They are counts alone, and name nothing in the cluster.
 
 use std::fmt;
+use std::sync::Arc;
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
@@ -17,7 +18,7 @@ pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; cha
 
 #[derive(Debug)]
 pub struct Snapshot {
-    pub counters: Counters,
+    pub counters: Arc<Counters>,
     pub progress: AllProgress,
     pub policy: Figures,
 }

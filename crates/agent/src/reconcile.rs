@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -23,6 +24,7 @@ const FIRST_NODE_ATTEMPTS: u32 = 5;
 pub type AllProgress = [Progress; Kind::ALL.len()];
 
 type Written = mpsc::Sender<Result<(), WriteError>>;
+type Reader = oneshot::Sender<Result<Arc<Counters>, WriteError>>;
 
 /// Policy rows that take effect together.
 pub struct Transaction {
@@ -65,7 +67,7 @@ enum Message {
     Write(Update, Written),
     InSync(Kind),
     Resync(Kind),
-    Counters(oneshot::Sender<Result<Counters, WriteError>>),
+    Counters(Reader),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -139,14 +141,14 @@ impl Rows {
         self.send(Message::Resync(kind));
     }
 
-    pub async fn counters(&self) -> Result<Counters, WriteError> {
+    pub async fn counters(&self) -> Result<Arc<Counters>, WriteError> {
         let (read, counters) = oneshot::channel();
         self.send(Message::Counters(read));
         counters.await?
     }
 
     /// As [`Self::counters`], with the open connections counted afresh, which reads them all.
-    pub async fn current_counters(&self) -> Result<Counters, WriteError> {
+    pub async fn current_counters(&self) -> Result<Arc<Counters>, WriteError> {
         self.send(Message::Expire);
         self.counters().await
     }
@@ -172,6 +174,8 @@ pub struct Loop {
     host: Host,
     datapath: Box<dyn Datapath>,
     waiting: HashMap<RowKey, Vec<Written>>,
+    readers: Vec<Reader>,
+    next_expiry: Instant,
     /// The number of the last policy transaction received.
     transaction: u64,
     /// As `observer` was last told.
@@ -193,6 +197,8 @@ impl Loop {
             host,
             datapath,
             waiting: HashMap::new(),
+            readers: Vec::new(),
+            next_expiry: Instant::now(),
             transaction: 0,
             enforcement: Enforcement::default(),
             observer: Box::new(observer),
@@ -200,18 +206,9 @@ impl Loop {
     }
 
     pub fn run(mut self) -> Result<Infallible, Error> {
-        let mut next_expiry = Instant::now();
         loop {
-            let now = Instant::now();
-            if now >= next_expiry {
-                expire(self.datapath.as_mut());
-                next_expiry = now + EXPIRY_INTERVAL;
-            }
-            self.receive(
-                self.reconciler
-                    .next_due(now)
-                    .map_or(next_expiry, |due| due.min(next_expiry)),
-            )?;
+            let due = self.reconciler.next_due(Instant::now());
+            self.receive(due.map_or(self.next_expiry, |due| due.min(self.next_expiry)))?;
 
             let mut writers = Writers {
                 host: &mut self.host,
@@ -227,10 +224,35 @@ impl Loop {
             self.inbox
                 .progress
                 .send_replace(Kind::ALL.map(|kind| self.reconciler.progress(kind)));
+            self.expire_if_due();
+            self.answer_readers();
         }
     }
 
-    /// Waits for a message or the deadline, then takes all that are there.
+    fn expire_if_due(&mut self) {
+        let now = Instant::now();
+        if now >= self.next_expiry {
+            self.next_expiry = now + EXPIRY_INTERVAL;
+            if let Err(error) = self.datapath.expire() {
+                tracing::warn!(%error, "cannot expire connections");
+            }
+        }
+    }
+
+    /// One read serves them all, since it takes as long as there are rules.
+    fn answer_readers(&mut self) {
+        if self.readers.is_empty() {
+            return;
+        }
+        let counters = self.datapath.counters().map(Arc::new);
+        for reader in self.readers.drain(..) {
+            // The reader may have stopped waiting.
+            let _ = reader.send(counters.clone());
+        }
+    }
+
+    /// Waits for a message or the deadline, then takes all that are there. It answers none: anyone
+    /// may ask for metrics, and two who asked again at once would keep it from ever returning.
     fn receive(&mut self, deadline: Instant) -> Result<(), Error> {
         let first = match self
             .inbox
@@ -256,7 +278,7 @@ impl Loop {
                     }
                     self.transaction = transaction.number;
                 }
-                Message::Expire => expire(self.datapath.as_mut()),
+                Message::Expire => self.next_expiry = Instant::now(),
                 Message::Write(update, written) => {
                     let row = update.key();
                     self.reconciler.update(update);
@@ -265,7 +287,7 @@ impl Loop {
                 }
                 Message::InSync(kind) => self.reconciler.mark_in_sync(kind),
                 Message::Resync(kind) => self.reconciler.resync(kind),
-                Message::Counters(read) => drop(read.send(self.datapath.counters())),
+                Message::Counters(reader) => self.readers.push(reader),
             }
         }
         Ok(())
@@ -326,12 +348,6 @@ impl Loop {
             let _ = written.send(result.clone());
         }
         Ok(())
-    }
-}
-
-fn expire(datapath: &mut dyn Datapath) {
-    if let Err(error) = datapath.expire() {
-        tracing::warn!(%error, "cannot expire connections");
     }
 }
 
