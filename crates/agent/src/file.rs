@@ -23,10 +23,21 @@ pub fn replace(path: &Path, bytes: &[u8], mode: u32, durability: Durability) -> 
         let _ = fs::remove_file(&draft);
     }
     result?;
-    match path.parent() {
-        Some(folder) if durability == Durability::Synced => File::open(folder)?.sync_all(),
-        _ => Ok(()),
+    match durability {
+        Durability::Synced => sync_folder_of(path),
+        Durability::Unsynced => Ok(()),
     }
+}
+
+/// A loss of power does not bring the file back.
+pub fn remove(path: &Path) -> io::Result<()> {
+    fs::remove_file(path)?;
+    sync_folder_of(path)
+}
+
+fn sync_folder_of(path: &Path) -> io::Result<()> {
+    let folder = path.parent();
+    folder.map_or(Ok(()), |folder| File::open(folder)?.sync_all())
 }
 
 fn write(path: &Path, bytes: &[u8], mode: u32, durability: Durability) -> io::Result<()> {

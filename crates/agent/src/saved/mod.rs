@@ -175,7 +175,7 @@ impl SavedView {
 
     fn discard(&self) {
         // It is gone already, or the disk takes no change at all.
-        let _ = fs::remove_file(&self.path);
+        let _ = file::remove(&self.path);
     }
 
     fn backlog(&self) -> MutexGuard<'_, Backlog> {
