@@ -20,7 +20,7 @@ pub struct RuleColumns {
     /// Table, policy, rule, direction, action and priority.
     head: String,
     label: String,
-    denies: bool,
+    merged: bool,
 }
 
 impl RuleColumns {
@@ -56,7 +56,7 @@ impl RuleColumns {
         Self {
             head: format!("{table} {reference} {name} {direction} {action} {priority}"),
             label: column(label.unwrap_or_default()),
-            denies: matches!(rule.action, Action::Drop | Action::Reject),
+            merged: rule.action != Action::Allow,
         }
     }
 }
@@ -67,7 +67,7 @@ pub struct Line {
     /// All columns but the date and the time.
     pub text: String,
     /// Whether repeats are to be merged.
-    pub denied: bool,
+    pub merged: bool,
 }
 
 impl Line {
@@ -94,7 +94,7 @@ impl Line {
         Self {
             at: packet.at,
             text: format!("{head} {pod} {source} {destination} {protocol} {length} {label}"),
-            denied: rule.is_some_and(|rule| rule.denies),
+            merged: rule.is_some_and(|rule| rule.merged),
         }
     }
 }
@@ -199,6 +199,18 @@ pub mod tests {
             "EgressDefaultRule AntreaClusterNetworkPolicy:p1 no-http Egress Drop 253 shop/web \
              10.244.1.7 <nil> 10.244.1.2 <nil> UnknownProtocol 60 audit"
         );
+    }
+
+    #[test]
+    fn as_in_antrea_the_repeats_of_every_action_but_allow_are_merged() {
+        let merged = |action| {
+            let mut policy = policy(1, 1);
+            policy.rules[0].action = action;
+            let columns = RuleColumns::new(&policy.name, &policy.rules[0]);
+            Line::new(&packet(1), Some(&columns), None).merged
+        };
+        let actions = [Action::Allow, Action::Pass, Action::Reject, Action::Drop];
+        assert_eq!(actions.map(merged), [false, true, true, true]);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Holds a denied packet's line back for a second, and counts its repeats into it.
+//! Holds any line but an Allow's back for a second, and counts its repeats into it.
 
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
@@ -21,7 +21,7 @@ impl Merger {
     /// It goes by the packets' times, so a backlog is merged as it would have been then.
     pub fn push(&mut self, line: Line, out: &mut Vec<String>) {
         self.release(line.at, out);
-        if !line.denied {
+        if !line.merged {
             out.push(stamped(line.at, &line.text));
         } else if let Some(count) = self.counts.get_mut(line.text.as_str()) {
             *count += 1;
@@ -76,7 +76,7 @@ mod tests {
         Line {
             at: at(millis),
             text: text.into(),
-            denied: text != "allow",
+            merged: text != "allow",
         }
     }
 
