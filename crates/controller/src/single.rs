@@ -2,15 +2,14 @@
 
 use std::fmt::Debug;
 
-use kube::core::DeserializeGuard;
 use kube::runtime::watcher;
 use kube::{Api, Resource};
-use seine_kubernetes::Watch;
+use seine_kubernetes::{Guarded, Watch};
 use serde::de::DeserializeOwned;
 
 /// Says only that it is time to read the object. What a watch delivers may be older than the
 /// answer to the caller's own last write.
-pub fn watch<K>(api: Api<DeserializeGuard<K>>, name: &str) -> Watch<K, (), fn(K) -> Option<()>>
+pub fn watch<K>(api: Api<Guarded<K>>, name: &str) -> Watch<K, (), fn(K) -> Option<()>>
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {

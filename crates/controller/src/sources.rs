@@ -8,11 +8,10 @@ use futures::future::{FutureExt, LocalBoxFuture, select_all};
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod, Service};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::ObjectMeta;
-use kube::core::error_boundary::InvalidObject;
 use kube::runtime::watcher;
 use kube::{Api, Client, Resource};
 use seine_api::crd;
-use seine_kubernetes::{Change, ObjectName, Watch};
+use seine_kubernetes::{Change, ObjectName, Unreadable, Watch};
 use seine_model::policy::{PolicyKind, PolicyName};
 use seine_policy::{Defect, GroupName, GroupSpec, Input, NamespacedName, PolicySpec};
 use serde::de::DeserializeOwned;
@@ -85,14 +84,14 @@ impl Sources {
     fn antrea(&self) -> Vec<Feed<'_>> {
         let tiers = self.watch(|object: crd::Tier| Some(project::tier(&object)));
         let cluster_policies = self.watch(|object: crd::ClusterNetworkPolicy| {
-            let spec = Some(project::cluster_policy(&object));
+            let spec = project::cluster_policy(&object);
             Some((
                 spec,
                 stored(&object.metadata, object.status.map(Status::Policy)),
             ))
         });
         let policies = self.watch(|object: crd::NetworkPolicy| {
-            let spec = Some(project::namespaced_policy(&object));
+            let spec = project::namespaced_policy(&object);
             Some((
                 spec,
                 stored(&object.metadata, object.status.map(Status::Policy)),
@@ -191,14 +190,12 @@ fn input(input: Input) -> Vec<Update> {
     vec![Update::Input(input)]
 }
 
-fn policy(name: PolicyName, now: Option<(Option<PolicySpec>, Stored)>) -> Vec<Update> {
+fn policy(name: PolicyName, now: Option<(PolicySpec, Stored)>) -> Vec<Update> {
     let (spec, stored) = now.unzip();
-    let mut updates = vec![Update::Stored(Subject::Policy(name.clone()), stored)];
-    // Removing a policy that can no longer be read would lift its denies.
-    if !matches!(spec, Some(None)) {
-        updates.push(Update::Input(Input::Policy(name, spec.flatten())));
-    }
-    updates
+    vec![
+        Update::Stored(Subject::Policy(name.clone()), stored),
+        Update::Input(Input::Policy(name, spec)),
+    ]
 }
 
 fn group(name: ObjectName, now: Option<(GroupSpec, Stored)>) -> Vec<Update> {
@@ -213,24 +210,17 @@ fn group(name: ObjectName, now: Option<(GroupSpec, Stored)>) -> Vec<Update> {
     ]
 }
 
-fn unreadable_policy(object: InvalidObject) -> (Option<PolicySpec>, Stored) {
-    let stored = Stored {
-        unreadable: Some(defect(&object)),
-        ..stored(&object.metadata, None)
-    };
-    (None, stored)
-}
-
-fn unreadable_group(object: InvalidObject) -> (GroupSpec, Stored) {
-    let spec = GroupSpec::Defective(defect(&object));
+fn unreadable_policy(object: Unreadable) -> (PolicySpec, Stored) {
+    let spec = project::unreadable_policy(&object.metadata, &object.json["spec"]);
     (spec, stored(&object.metadata, None))
 }
 
-fn defect(object: &InvalidObject) -> Defect {
-    Defect {
+fn unreadable_group(object: Unreadable) -> (GroupSpec, Stored) {
+    let spec = GroupSpec::Defective(Defect {
         field: "spec".to_owned(),
         reason: format!("Seine cannot read this object: {}", object.error),
-    }
+    });
+    (spec, stored(&object.metadata, None))
 }
 
 fn stored(metadata: &ObjectMeta, status: Option<Status>) -> Stored {
@@ -238,7 +228,6 @@ fn stored(metadata: &ObjectMeta, status: Option<Status>) -> Stored {
         version: metadata.resource_version.clone().unwrap_or_default(),
         generation: metadata.generation.unwrap_or_default(),
         status,
-        unreadable: None,
     }
 }
 

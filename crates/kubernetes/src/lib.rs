@@ -1,11 +1,13 @@
 //! The way to the API server: a client, and watches that yield compact projections.
 
 mod client;
+mod guarded;
 mod name;
 mod retry;
 mod watch;
 
 pub use client::connect;
+pub use guarded::{Guarded, Unreadable};
 pub use name::ObjectName;
 pub use retry::Retry;
 pub use watch::{Change, Watch, watch, watch_in};

@@ -7,15 +7,13 @@ use std::mem;
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt};
 use k8s_openapi::NamespaceResourceScope;
-use kube::core::DeserializeGuard;
-use kube::core::error_boundary::InvalidObject;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource};
 use seine_model::WriteError;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep_until};
 
-use super::{ObjectName, Retry};
+use super::{Guarded, ObjectName, Retry, Unreadable};
 
 /// Whole objects exist a page at a time, so this bounds the process's peak memory.
 const PAGE_SIZE: u32 = 250;
@@ -59,9 +57,9 @@ where
 /// A list is one batch, which includes what was deleted since the watch broke. So the first batch is
 /// the whole state, and a feature never sees half of a list.
 pub struct Watch<K, P, F> {
-    api: Api<DeserializeGuard<K>>,
+    api: Api<Guarded<K>>,
     config: watcher::Config,
-    events: BoxStream<'static, watcher::Result<Event<DeserializeGuard<K>>>>,
+    events: BoxStream<'static, watcher::Result<Event<Guarded<K>>>>,
     tracker: Tracker<P, F>,
     retry: Retry,
     paused_until: Option<Instant>,
@@ -72,7 +70,7 @@ where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
     F: Fn(K) -> Option<P>,
 {
-    pub fn new(api: Api<DeserializeGuard<K>>, config: watcher::Config, project: F) -> Self {
+    pub fn new(api: Api<Guarded<K>>, config: watcher::Config, project: F) -> Self {
         let config = config.page_size(PAGE_SIZE);
         Self {
             events: watcher::watcher(api.clone(), config.clone()).boxed(),
@@ -85,7 +83,7 @@ where
     }
 
     /// Gives an object that cannot be read this projection, in place of its last.
-    pub fn or_else(mut self, unreadable: fn(InvalidObject) -> P) -> Self {
+    pub fn or_else(mut self, unreadable: fn(Unreadable) -> P) -> Self {
         self.tracker.unreadable = Some(unreadable);
         self
     }
@@ -136,7 +134,7 @@ where
 
 struct Tracker<P, F> {
     project: F,
-    unreadable: Option<fn(InvalidObject) -> P>,
+    unreadable: Option<fn(Unreadable) -> P>,
     known: HashSet<ObjectName>,
     /// The list that is under way.
     listed: HashSet<ObjectName>,
@@ -154,7 +152,7 @@ impl<P, F> Tracker<P, F> {
         }
     }
 
-    fn accept<K>(&mut self, event: Event<DeserializeGuard<K>>) -> Option<Vec<Change<P>>>
+    fn accept<K>(&mut self, event: Event<Guarded<K>>) -> Option<Vec<Change<P>>>
     where
         K: Resource<DynamicType = ()>,
         F: Fn(K) -> Option<P>,
@@ -192,7 +190,7 @@ impl<P, F> Tracker<P, F> {
     }
 
     /// An object that cannot be read keeps its last projection, unless there is one for such.
-    fn read<K>(&self, name: ObjectName, object: DeserializeGuard<K>) -> Option<Change<P>>
+    fn read<K>(&self, name: ObjectName, object: Guarded<K>) -> Option<Change<P>>
     where
         K: Resource<DynamicType = ()>,
         F: Fn(K) -> Option<P>,
@@ -204,7 +202,7 @@ impl<P, F> Tracker<P, F> {
             }),
             Err(error) => {
                 tracing::warn!(kind = %K::kind(&()), %name, error = ?error.error, "cannot read the object");
-                let now = Some(self.unreadable?(error));
+                let now = Some(self.unreadable?(*error));
                 Some(Change { name, now })
             }
         }
@@ -218,7 +216,7 @@ mod tests {
 
     use super::*;
 
-    fn node(name: &str, cidr: Value) -> DeserializeGuard<Node> {
+    fn node(name: &str, cidr: Value) -> Guarded<Node> {
         serde_json::from_value(json!({"metadata": {"name": name}, "spec": {"podCIDR": cidr}}))
             .unwrap()
     }
@@ -232,7 +230,7 @@ mod tests {
 
     fn list(
         tracker: &mut Tracker<String, impl Fn(Node) -> Option<String>>,
-        nodes: Vec<DeserializeGuard<Node>>,
+        nodes: Vec<Guarded<Node>>,
     ) -> Vec<Change<String>> {
         assert_eq!(tracker.accept(Event::Init), None);
         for node in nodes {

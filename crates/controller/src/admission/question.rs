@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use seine_api::crd::{GroupSpec, TierSpec};
 use seine_policy::{DEFAULT_TIERS, Name};
 use serde::Deserialize;
@@ -32,8 +31,14 @@ pub enum Question {
 #[derive(Clone, Debug, Deserialize)]
 pub struct Other<S> {
     #[serde(default)]
-    pub metadata: ObjectMeta,
-    pub spec: Option<S>,
+    metadata: Named,
+    spec: Option<S>,
+}
+
+/// Not `ObjectMeta`, of which one that cannot be read would fail every question.
+#[derive(Clone, Debug, Default, Deserialize)]
+struct Named {
+    name: Option<String>,
 }
 
 impl<S> Other<S> {

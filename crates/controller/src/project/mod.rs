@@ -12,12 +12,14 @@ mod rule_name;
 mod selector;
 mod shared;
 mod traffic;
+mod unreadable;
 
 pub use cluster::{namespace, node, pod, service, tier};
 pub use group::{cluster_group, group, group_defects};
 pub use kubernetes::kubernetes_policy;
 pub use policy::{cluster_policy, namespaced_policy, policy_defects, tier_name};
 pub use rule_name::missing_rule_names;
+pub use unreadable::unreadable_policy;
 
 #[cfg(test)]
 mod tests;

@@ -52,7 +52,11 @@ pub(super) fn action(rule: &crd::Rule) -> Action {
     }
 }
 
-fn project(metadata: &ObjectMeta, spec: &crd::PolicySpec, home: Option<&Name>) -> PolicySpec {
+pub(super) fn project(
+    metadata: &ObjectMeta,
+    spec: &crd::PolicySpec,
+    home: Option<&Name>,
+) -> PolicySpec {
     let tier = tier_name(&spec.tier);
     let ((priority, applied_to, rules), defects) = in_spec(|field| {
         let priority = Priority::try_from(spec.priority).unwrap_or_else(|_| {

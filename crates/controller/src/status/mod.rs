@@ -16,7 +16,7 @@ use std::{fmt, mem};
 
 use seine_api::crd::{Condition, GroupStatus, Phase, PolicyStatus};
 use seine_model::policy::PolicyName;
-use seine_policy::{Defect, GroupName, GroupStanding};
+use seine_policy::{GroupName, GroupStanding};
 use serde::Serialize;
 
 use self::ledger::Ledger;
@@ -61,8 +61,6 @@ pub struct Stored {
     pub version: String,
     pub generation: i64,
     pub status: Option<Status>,
-    /// Why a policy cannot be read. The last generation that could be stays in force.
-    pub unreadable: Option<Defect>,
 }
 
 impl Stored {
@@ -227,19 +225,12 @@ impl Statuses {
                 return Some((Status::Group(status), Due::At(now)));
             }
         };
-        let status = match &stored.unreadable {
-            Some(defect) => {
-                render::unreadable(stored.generation, defect, stored.conditions(), wall)
-            }
-            None => {
-                let verdict = self.ledger.verdict(name)?;
-                let inherited = self.inherited.get(name) == Some(&stored.generation);
-                if inherited && verdict.unheard && stored.current().is_some() {
-                    return None;
-                }
-                render::policy(&verdict, stored.conditions(), wall)
-            }
-        };
+        let verdict = self.ledger.verdict(name)?;
+        let inherited = self.inherited.get(name) == Some(&stored.generation);
+        if inherited && verdict.unheard && stored.current().is_some() {
+            return None;
+        }
+        let status = render::policy(&verdict, stored.conditions(), wall);
         let old_phase = stored.policy_status().and_then(|status| status.phase);
         let due = match (old_phase, status.phase) {
             (None | Some(Phase::Realizing), Some(Phase::Realizing)) => {

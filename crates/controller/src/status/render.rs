@@ -54,22 +54,6 @@ pub fn policy(verdict: &Verdict<'_>, stored: &[Condition], now: SystemTime) -> P
     }
 }
 
-pub fn unreadable(
-    generation: i64,
-    defect: &Defect,
-    stored: &[Condition],
-    now: SystemTime,
-) -> PolicyStatus {
-    let realizable = condition(REALIZABLE, false, Some((INVALID, describe(defect))));
-    PolicyStatus {
-        phase: Some(Phase::Failed),
-        observed_generation: Some(generation),
-        current_nodes_realized: Some(0),
-        desired_nodes_realized: Some(0),
-        conditions: dated(vec![realizable], stored, now),
-    }
-}
-
 pub fn group(standing: &GroupStanding, stored: &[Condition], now: SystemTime) -> GroupStatus {
     let obstacle = match standing {
         GroupStanding::Computed => None,

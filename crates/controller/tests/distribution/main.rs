@@ -218,7 +218,6 @@ async fn an_agents_report_makes_the_policy_realized() {
         version: "1".to_owned(),
         generation: 1,
         status: None,
-        unreadable: None,
     };
     let stored = Update::Stored(Subject::Policy(policy_name()), Some(stored));
     let updates = vec![stored, Update::Input(policy(1, "all"))];

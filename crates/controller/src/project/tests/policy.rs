@@ -7,7 +7,7 @@ use seine_policy::{AppliedTo, GroupName, Peer, Placement, PolicySpec};
 
 use super::*;
 use crate::project::selector::no_pods;
-use crate::project::{cluster_policy, missing_rule_names, namespaced_policy};
+use crate::project::{cluster_policy, missing_rule_names, namespaced_policy, unreadable_policy};
 
 const APPLIED: &str = "priority: 1, appliedTo: [{podSelector: {}}]";
 
@@ -419,4 +419,46 @@ fn a_made_up_name_gives_way_to_a_different_rule_that_has_it() {
     };
     assert_ne!(beside("action: Drop, enableLogging: true"), name);
     assert_eq!(beside("action: Drop"), name);
+}
+
+fn piecewise(spec: &str) -> PolicySpec {
+    let metadata = with_spec::<crd::NetworkPolicy>("").metadata;
+    unreadable_policy(&metadata, &read(&format!("{{{spec}}}")))
+}
+
+#[test]
+fn a_policy_that_is_unreadable_outside_its_spec_is_enforced_as_written() {
+    let spec = format!("tier: platform, {}", egress("to: [{group: g}]"));
+    assert_eq!(piecewise(&spec), namespaced_policy(&with_spec(&spec)));
+}
+
+#[test]
+fn an_unreadable_rule_is_defective_and_leaves_the_others() {
+    let policy = piecewise(
+        "priority: 1, appliedTo: [{podSelector: 7}, {group: g}],
+        ingress: [{name: a, action: Allow, ports: [{protocol: QUIC}]}, {name: b, action: Shun}],
+        egress: [{name: c, action: Reject, to: [{group: g}]},
+            {name: d, action: Reject, to: [{group: g}], ports: 7}]",
+    );
+    assert_eq!(*policy.applied_to, [AppliedTo::Group(group(Some("shop")))]);
+    let rules = policy.rules.iter();
+    assert_eq!(
+        Vec::from_iter(rules.map(|it| (it.action, it.defective, it.peers.len()))),
+        [
+            (Action::Allow, true, 0),
+            (Action::Drop, true, 0),
+            (Action::Reject, false, 1),
+            (Action::Reject, true, 0),
+        ]
+    );
+    assert_eq!(
+        fields(&policy.defects),
+        [
+            "spec.ingress[0]",
+            "spec.ingress[1]",
+            "spec.egress[1]",
+            "spec.appliedTo[0]",
+            "spec.ingress[1].action"
+        ]
+    );
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use seine_api::protocol::{Batch, Realization, Report};
 use seine_model::policy::{Delta, Policy, PolicyId, PolicyKind, View};
-use seine_policy::{Name, Problem, Standing};
+use seine_policy::{Defect, Name, Problem, Standing};
 
 use super::*;
 
@@ -75,7 +75,6 @@ impl Scene {
                 version: String::new(),
                 generation: 1,
                 status,
-                unreadable: None,
             },
             versions: 0,
             start: now,

@@ -84,16 +84,6 @@ fn defects_fail_it_and_name_the_fields() {
 }
 
 #[test]
-fn a_policy_that_cannot_be_read_is_failed() {
-    let mut scene = Scene::realized(&["a"]);
-    scene.stored.generation = 2;
-    scene.stored.unreadable = Some(fqdn());
-    scene.store();
-    assert_eq!(scene.settle(), (Failed, 2, 0, 0));
-    assert_eq!(scene.written.len(), 1);
-}
-
-#[test]
 fn an_unsupported_group_leaves_it_pending() {
     let mut scene = Scene::leading(&["a"]);
     scene.set_problem(Problem::AppliedToUnsupportedGroup(GroupName {
