@@ -1,11 +1,11 @@
 //! The one loop that owns the index: take what is ready, settle, write status, serve streams.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::future::pending;
 use std::time::{Duration, Instant, SystemTime};
 
 use seine_api::protocol::Attachments;
-use seine_model::policy::{PolicyId, PolicyKind, PolicyName};
+use seine_model::policy::PolicyKind;
 use seine_policy::{Index, Input, Name};
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep_until;
@@ -28,13 +28,11 @@ const GATHERING: Duration = Duration::from_secs(2);
 pub struct Hub {
     events: mpsc::Receiver<Event>,
     leadership: Leadership,
-    /// The term in which the last whole list was read. `None` before the first list.
-    listed: Option<Option<Term>>,
+    /// The term in which the last whole list was read, if there was one.
+    listed: Option<Term>,
     served: watch::Sender<Option<Term>>,
     gathering_ends: Option<Instant>,
     index: Index,
-    /// Of the policies that have a status, as the index has them.
-    generations: HashMap<PolicyName, (PolicyId, i64)>,
     nodes: HashSet<Name>,
     followers: Followers,
     /// The Nodes whose attachments are in the index.
@@ -59,7 +57,6 @@ impl Hub {
             served,
             gathering_ends: None,
             index: Index::default(),
-            generations: HashMap::new(),
             nodes: HashSet::new(),
             followers: Followers::default(),
             attached: HashSet::new(),
@@ -116,7 +113,7 @@ impl Hub {
                     }
                 }
             }
-            Event::Listed(term) => self.listed = Some(term),
+            Event::Listed(term) => self.listed = term,
             Event::Landed(write, outcome) => self.statuses.landed(*write, outcome, Instant::now()),
             Event::Opened { end, .. } if self.served.borrow().is_none() => {
                 let _ = end.send(Refusal::NotServing);
@@ -156,14 +153,6 @@ impl Hub {
                 self.detach(name);
                 self.statuses.ledger.node_deleted(name);
             }
-            Input::Policy(name, Some(spec)) if name.kind != PolicyKind::Kubernetes => {
-                let generation = (spec.id, spec.generation);
-                // Only its status or metadata changed.
-                if self.generations.insert(name.clone(), generation) == Some(generation) {
-                    return;
-                }
-            }
-            Input::Policy(name, None) => drop(self.generations.remove(name)),
             _ => {}
         }
         self.index.update(input);
@@ -195,10 +184,11 @@ impl Hub {
     }
 
     fn pass(&mut self, write: &mut impl FnMut(Write)) {
-        let Some(listed) = self.listed else { return };
+        // Also while a list is missing, which may be for ever: updates would pile up in the index.
         self.settle();
         // Read only now, since settling can outlast a term.
-        let term = self.leadership.term().filter(|term| listed == Some(*term));
+        let term = self.leadership.term();
+        let term = term.filter(|_| term == self.listed);
         self.serve_term(term);
 
         for due in self.statuses.take_writes(Instant::now(), SystemTime::now()) {
