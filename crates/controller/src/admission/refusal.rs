@@ -31,8 +31,6 @@ pub enum Refusal {
     TooManyTiers,
     #[error("a Tier's priority cannot change: create another Tier and move the policies to it")]
     ChangedPriority,
-    #[error("a default Tier cannot be edited: create a Tier of your own")]
-    EditedDefaultTier,
     #[error("a default Tier cannot be deleted: leave it, since without policies it has no effect")]
     DeletedDefaultTier,
     #[error(

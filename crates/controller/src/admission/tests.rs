@@ -146,7 +146,13 @@ fn a_tier_keeps_its_priority_and_clear_of_the_default_ones() {
         ("mine", first, described, Ok(None)),
         ("mine", first, Some("priority: 7"), Err(ChangedPriority)),
         ("emergency", first, first, Ok(None)),
-        ("emergency", first, described, Err(EditedDefaultTier)),
+        ("emergency", first, described, Ok(None)),
+        (
+            "emergency",
+            first,
+            Some("priority: 7"),
+            Err(ChangedPriority),
+        ),
         ("emergency", first, None, Err(DeletedDefaultTier)),
         (
             "mine",

@@ -115,7 +115,6 @@ fn edited_tier(name: &str, new: &TierSpec, old: &TierSpec, by_controller: bool) 
     match default_priority(name) {
         Some(fixed) if by_controller && new.priority == fixed => Ok(None),
         _ if new.priority != old.priority => Err(Refusal::ChangedPriority),
-        Some(_) if new != old => Err(Refusal::EditedDefaultTier),
         _ => Ok(None),
     }
 }
