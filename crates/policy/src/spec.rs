@@ -146,8 +146,9 @@ pub enum GroupSpec {
     Blocks(Box<[Block]>),
     /// The Pods that the Service selects.
     Service(NamespacedName),
-    /// Groups of the same scope. If one is defective, so is this. If one has children itself, this
-    /// selects nothing, as in Antrea, and a policy that uses it is Failed.
+    /// Groups of the same scope. If one is defective, so is this, though in `appliedTo` the others
+    /// still count. If one has children itself, this selects nothing, as in Antrea, and a policy
+    /// that uses it is Failed.
     Children(Box<[Name]>),
     /// It selects nothing.
     Empty,

@@ -18,7 +18,8 @@ pub enum Resolved<'a> {
     /// The group itself, or those of its children that exist.
     Parts(Vec<&'a GroupSpec>),
     NestedTooDeep(&'a Name),
-    Defective(Defect),
+    /// With the sound children, to which a policy is still applied.
+    Defective(Defect, Vec<&'a GroupSpec>),
 }
 
 pub fn default_tier(name: &str) -> Option<u8> {
@@ -51,17 +52,19 @@ impl Catalog {
     pub fn resolve(&self, name: &GroupName) -> Option<Resolved<'_>> {
         let children = match self.groups.get(name)? {
             GroupSpec::Children(children) => children,
-            GroupSpec::Defective(defect) => return Some(Resolved::Defective(defect.clone())),
+            GroupSpec::Defective(defect) => {
+                return Some(Resolved::Defective(defect.clone(), Vec::new()));
+            }
             spec => return Some(Resolved::Parts(vec![spec])),
         };
-        let (mut parts, mut too_deep) = (Vec::new(), None);
+        let (mut parts, mut too_deep, mut defect) = (Vec::new(), None, None);
         for (index, child) in children.iter().enumerate() {
             match self.groups.get(&sibling(name, child)) {
                 Some(GroupSpec::Defective(Defect { field, reason })) => {
-                    return Some(Resolved::Defective(Defect {
+                    defect.get_or_insert_with(|| Defect {
                         field: format!("spec.childGroups[{index}]"),
                         reason: format!("child group {child:?} has a defect in {field}: {reason}"),
-                    }));
+                    });
                 }
                 Some(GroupSpec::Children(own)) if !own.is_empty() => {
                     too_deep.get_or_insert(child);
@@ -69,14 +72,19 @@ impl Catalog {
                 spec => parts.extend(spec),
             }
         }
-        Some(too_deep.map_or(Resolved::Parts(parts), Resolved::NestedTooDeep))
+        Some(match (defect, too_deep) {
+            (None, None) => Resolved::Parts(parts),
+            (None, Some(child)) => Resolved::NestedTooDeep(child),
+            (Some(defect), None) => Resolved::Defective(defect, parts),
+            (Some(defect), Some(_)) => Resolved::Defective(defect, Vec::new()),
+        })
     }
 
     pub fn standing(&self, name: &GroupName) -> Option<GroupStanding> {
         Some(match self.resolve(name)? {
             Resolved::Parts(_) => GroupStanding::Computed,
             Resolved::NestedTooDeep(child) => GroupStanding::NestedTooDeep(child.clone()),
-            Resolved::Defective(defect) => GroupStanding::Defective(defect),
+            Resolved::Defective(defect, _) => GroupStanding::Defective(defect),
         })
     }
 }

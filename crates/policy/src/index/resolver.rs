@@ -53,6 +53,8 @@ pub struct ResolvedPeers {
     pub defective: bool,
 }
 
+type Parts<'a> = Vec<&'a GroupSpec>;
+
 pub struct Resolver<'a> {
     catalog: &'a Catalog,
     inventory: &'a Inventory,
@@ -111,7 +113,7 @@ impl<'a> Resolver<'a> {
                 AppliedTo::Pods(selector) => sets.push(PodSet::selected_by(selector)),
                 AppliedTo::ServiceAccount(account) => sets.push(PodSet::running_as(account)),
                 AppliedTo::Group(group) => {
-                    let parts = self.parts(group, field).unwrap_or_default();
+                    let (Ok(parts) | Err(parts)) = self.parts(group, field);
                     if parts.iter().any(|part| matches!(part, GroupSpec::Nodes(_))) {
                         let reason = format!(
                             "group {:?} selects Nodes, and Seine does not apply policy to Nodes yet",
@@ -152,7 +154,7 @@ impl<'a> Resolver<'a> {
                 Peer::Block(block) => all_blocks.push(block),
                 Peer::Group(group) => {
                     let parts = self.parts(group, Field::Peers(direction, index));
-                    resolved.defective |= parts.is_none();
+                    resolved.defective |= parts.is_err();
                     for part in parts.unwrap_or_default() {
                         match part {
                             GroupSpec::Nodes(nodes) => fixed.push(Definition::Nodes(nodes.clone())),
@@ -176,20 +178,20 @@ impl<'a> Resolver<'a> {
         resolved
     }
 
-    /// `None` if the group is defective.
-    fn parts(&mut self, group: &GroupName, field: Field) -> Option<Vec<&'a GroupSpec>> {
+    /// `Err` if the group is defective, with its sound children.
+    fn parts(&mut self, group: &GroupName, field: Field) -> Result<Parts<'a>, Parts<'a>> {
         self.references.push(Reference::Group(group.clone()));
         let name = &group.name;
         let (reason, parts) = match self.catalog.resolve(group) {
-            None => return Some(Vec::new()),
-            Some(Resolved::Parts(parts)) => return Some(parts),
+            None => return Ok(Vec::new()),
+            Some(Resolved::Parts(parts)) => return Ok(parts),
             Some(Resolved::NestedTooDeep(child)) => (
                 format!("group {name:?} selects nothing, as its child {child:?} has children"),
-                Some(Vec::new()),
+                Ok(Vec::new()),
             ),
-            Some(Resolved::Defective(Defect { field, reason })) => (
+            Some(Resolved::Defective(Defect { field, reason }, sound)) => (
                 format!("group {name:?} has a defect in {field}: {reason}"),
-                None,
+                Err(sound),
             ),
         };
         self.defect(field, reason);
@@ -208,7 +210,7 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    fn defect(&mut self, field: impl fmt::Display, reason: String) {
+    pub fn defect(&mut self, field: impl fmt::Display, reason: String) {
         let field = field.to_string();
         self.defects.push(Defect { field, reason });
     }

@@ -123,7 +123,22 @@ impl Cluster {
 
     /// The group itself, or else its children. `None` if it is defective.
     pub(super) fn parts(&self, group: &GroupName) -> Option<Vec<&GroupSpec>> {
-        let parts = match self.groups.get(group) {
+        let is_defective = |part: &&GroupSpec| matches!(part, GroupSpec::Defective(_));
+        (!self.level(group).iter().any(is_defective)).then(|| self.applied_parts(group))
+    }
+
+    /// The same in `appliedTo`, where a defective child selects nothing and leaves the others.
+    pub(super) fn applied_parts(&self, group: &GroupName) -> Vec<&GroupSpec> {
+        let parts = self.level(group);
+        let is_parent = |part: &&GroupSpec| matches!(part, GroupSpec::Children(c) if !c.is_empty());
+        match parts.iter().any(is_parent) {
+            true => Vec::new(),
+            false => parts,
+        }
+    }
+
+    fn level(&self, group: &GroupName) -> Vec<&GroupSpec> {
+        match self.groups.get(group) {
             Some(GroupSpec::Children(children)) => {
                 let names = children.iter().map(|child| GroupName {
                     namespace: group.namespace.clone(),
@@ -132,15 +147,6 @@ impl Cluster {
                 names.filter_map(|name| self.groups.get(&name)).collect()
             }
             other => Vec::from_iter(other),
-        };
-        let is_defective = |part: &&GroupSpec| matches!(part, GroupSpec::Defective(_));
-        let is_parent = |part: &&GroupSpec| matches!(part, GroupSpec::Children(c) if !c.is_empty());
-        if parts.iter().any(is_defective) {
-            None
-        } else if parts.iter().any(is_parent) {
-            Some(Vec::new())
-        } else {
-            Some(parts)
         }
     }
 

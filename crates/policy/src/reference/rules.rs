@@ -132,7 +132,7 @@ impl Side<'_> {
             AppliedTo::Pods(selector) => self.subject.is_selected_by(selector),
             AppliedTo::ServiceAccount(account) => self.subject.runs_as(account),
             AppliedTo::Group(group) => {
-                let parts = self.cluster.parts(group).unwrap_or_default();
+                let parts = self.cluster.applied_parts(group);
                 let reaches_beyond = |part: &&GroupSpec| match (part, &group.namespace) {
                     (GroupSpec::Pods(selector), Some(own)) => {
                         selector.namespaces != Namespaces::Named(own.clone())

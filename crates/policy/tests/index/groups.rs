@@ -115,6 +115,17 @@ fn a_policy_is_applied_to_a_groups_pods_and_never_to_its_blocks_or_nodes() {
 }
 
 #[test]
+fn a_defective_child_does_not_lift_a_policy_from_its_siblings_pods() {
+    let policy = isolate("p", "parent");
+    let mut world = World::with(policy.clone());
+    world.group("parent", children(&["machines", "pods"]));
+    world.group("machines", GroupSpec::Defective(defect()));
+    world.group("pods", GroupSpec::Pods(across("ns=y", "")));
+    assert_eq!(world.servers("x/a"), "x/b z/a z/b");
+    assert_eq!(failed_fields(&world, &policy), ["spec.appliedTo"]);
+}
+
+#[test]
 fn a_namespaces_policy_is_not_applied_to_a_group_that_could_reach_beyond_it() {
     let policy = isolate("x/p", "x/g");
     let mut world = World::with(policy.clone());
