@@ -1,22 +1,29 @@
 //! From a policy as it was written to its plan: ranks, ids, and what defects make of rules.
 
 use std::collections::BTreeSet;
+use std::iter;
 use std::sync::Arc;
 
 use seine_model::policy::{
-    Action, Direction, GroupId, Groups, Log, Policy, PolicyId, PolicyName, Priority, Rank, Rule,
-    RuleId, Traffic,
+    Action, Direction, GroupId, Groups, Log, Policy, PolicyId, PolicyName, Port, Priority, Rank,
+    Rule, RuleId, Traffic,
 };
 
 use super::Sources;
 use super::catalog::default_tier;
 use super::definition::{Definition, PodSet};
 use super::plan::{Plan, RelativeRule};
-use super::resolver::{Field, Resolver};
+use super::resolver::{Field, ResolvedPeers, Resolver};
 use super::template::{Output, Template};
 use crate::{
     ISOLATION_KEY, Placement, PolicySpec, RuleSpec, TIER_APPLICATION, TIER_BASELINE, TrafficSpec,
 };
+
+/// What one policy may expand to, in units of about 16 bytes. Its lists multiply, so without a
+/// limit one tenant's object could exhaust the memory of every replica.
+const MAX_SIZE: usize = 1 << 22;
+/// Of a group's definition. A reference to a group, or a prefix, is one unit.
+const GROUP_SIZE: usize = 16;
 
 enum Stage {
     Kubernetes(Option<Log>),
@@ -35,6 +42,8 @@ struct Compiler<'a> {
     also_applied_to: Vec<Groups>,
     output: Output,
     relative: Vec<RelativeRule>,
+    /// Of the rules so far.
+    size: usize,
 }
 
 pub fn compile(sources: &Sources, name: &PolicyName, spec: &PolicySpec) -> Plan {
@@ -61,12 +70,14 @@ pub fn compile(sources: &Sources, name: &PolicyName, spec: &PolicySpec) -> Plan 
         also_applied_to: Vec::new(),
         output,
         relative: Vec::new(),
+        size: 0,
     };
     let directions = Direction::ALL.into_iter().zip(directions);
     for (direction, _) in directions.filter(|(_, governed)| *governed) {
         let rules = spec.rules.iter().filter(|rule| rule.direction == direction);
-        for (rule, index) in rules.zip(0..) {
-            compiler.add(rule, index);
+        let mut rules = rules.zip(0..);
+        if let Some(first) = rules.find(|(rule, index)| !compiler.add(rule, *index)) {
+            compiler.cut_short(direction, iter::once(first).chain(rules));
         }
         compiler.isolate(direction);
     }
@@ -109,9 +120,15 @@ fn define(output: &mut Output, sets: Vec<PodSet>) -> Groups {
 }
 
 impl Compiler<'_> {
-    fn add(&mut self, rule: &RuleSpec, index: u32) {
+    /// Whether it fits.
+    fn add(&mut self, rule: &RuleSpec, index: u32) -> bool {
         let applied_to = self.applied_to(rule, index);
         let peers = self.resolver.peers(&rule.peers, rule.direction, index);
+        let size = self.size_of(rule, &applied_to, &peers);
+        if size > MAX_SIZE - self.size {
+            return false;
+        }
+        self.size += size;
         let traffic_is_defective = rule.traffic.contains(&TrafficSpec::Defective);
         let rule_is_defective = rule.defective || matches!(self.stage, Stage::Tiered(None, _));
         let any_defect = rule_is_defective || traffic_is_defective || peers.defective;
@@ -123,7 +140,7 @@ impl Compiler<'_> {
         };
         let denies = matches!(action, Action::Drop | Action::Reject);
         if rule_is_defective && !denies {
-            return;
+            return true;
         }
 
         let sound = rule.traffic.iter().filter_map(|traffic| match traffic {
@@ -131,10 +148,7 @@ impl Compiler<'_> {
             TrafficSpec::Defective => None,
         });
         let template = Template {
-            id: match &rule.name {
-                Some(name) => RuleId::of(self.policy, rule.direction, name),
-                None => RuleId::of(self.policy, rule.direction, &index.to_string()),
-            },
+            id: self.id_of(rule, index),
             name: rule.name.clone(),
             direction: rule.direction,
             rank: self.rank(index),
@@ -150,7 +164,7 @@ impl Compiler<'_> {
         };
         if rule.peers.is_empty() || (denies && peers.defective) {
             template.expand(&applied_to, None, &mut self.output);
-            return;
+            return true;
         }
         template.expand(&applied_to, Some(&peers.fixed), &mut self.output);
         if !peers.relative.is_empty() && !template.traffic.is_empty() {
@@ -159,6 +173,75 @@ impl Compiler<'_> {
                 applied_to,
                 peers: peers.relative,
             });
+        }
+        true
+    }
+
+    /// At most what [`Template::expand`] makes of it.
+    fn size_of(&self, rule: &RuleSpec, applied_to: &Groups, peers: &ResolvedPeers) -> usize {
+        let is_named = |traffic: &&TrafficSpec| {
+            matches!(
+                traffic,
+                TrafficSpec::Traffic(Traffic::Ports {
+                    destination: Port::Named(_),
+                    ..
+                })
+            )
+        };
+        let named = match rule.direction {
+            Direction::Ingress => 0,
+            Direction::Egress => rule.traffic.iter().filter(is_named).count(),
+        };
+        let own = peers.fixed.iter().map(|peer| match peer {
+            // Many rules may share one long list.
+            Definition::Blocks(_) if named == 0 && self.output.groups.contains_key(&peer.id()) => 1,
+            Definition::Blocks(nets) => GROUP_SIZE + nets.len(),
+            _ => GROUP_SIZE,
+        });
+        (applied_to.len() + own.sum::<usize>()).saturating_mul(1 + named)
+    }
+
+    /// In place of the first rule that does not fit and all after it: one that drops everything,
+    /// unless all of them allow.
+    fn cut_short<'r>(
+        &mut self,
+        direction: Direction,
+        rest: impl Iterator<Item = (&'r RuleSpec, u32)>,
+    ) {
+        let (mut first, mut denies) = (None, false);
+        let mut applied_to = BTreeSet::from_iter(self.applied_to.iter().copied());
+        for (rule, index) in rest {
+            first.get_or_insert((rule, index));
+            denies |= rule.action != Action::Allow;
+            if !rule.applied_to.is_empty() {
+                applied_to.extend(self.applied_to(rule, index).iter());
+            }
+        }
+        let Some((rule, index)) = first else { return };
+        self.resolver.defect(
+            Field::Peers(direction, index),
+            "from this rule on the policy is too large, since peers multiply with named ports, \
+            and rules with appliedTo and groups: split it, or give ports as numbers"
+                .to_owned(),
+        );
+        if denies {
+            let template = Template {
+                id: self.id_of(rule, index),
+                name: rule.name.clone(),
+                direction,
+                rank: self.rank(index),
+                action: Action::Drop,
+                log: rule.log.clone(),
+                traffic: vec![Traffic::Any],
+            };
+            template.expand(&applied_to.into_iter().collect(), None, &mut self.output);
+        }
+    }
+
+    fn id_of(&self, rule: &RuleSpec, index: u32) -> RuleId {
+        match &rule.name {
+            Some(name) => RuleId::of(self.policy, rule.direction, name),
+            None => RuleId::of(self.policy, rule.direction, &index.to_string()),
         }
     }
 

@@ -10,5 +10,6 @@ mod deltas;
 mod groups;
 mod kubernetes;
 mod properties;
+mod size;
 mod verdict;
 mod world;
