@@ -79,6 +79,12 @@ pub fn chains(node: &NodeNetwork) -> Vec<Chain> {
     // These stay when no range is left to kube-proxy, as the datapath learns of that after us.
     let unjudged = format!("meta mark & {UNJUDGED_MARK:#x} != 0 iifname {gateway}");
     let drop_unjudged = format!("counter name \"{UNJUDGED_COUNTER}\" drop");
+    let clear = |bit: u32, links: String| {
+        format!(
+            "meta mark & {bit:#x} != 0 {links} meta mark set meta mark & {:#x}",
+            !bit
+        )
+    };
     let chains = [
         (
             "tunnel_in",
@@ -102,10 +108,10 @@ pub fn chains(node: &NodeNetwork) -> Vec<Chain> {
             "filter hook forward priority 300",
             vec![
                 format!("{unjudged} oifname != {gateway} {drop_unjudged}"),
-                format!(
-                    "meta mark & {FROM_NODE_MARK:#x} != 0 oifname {gateway} \
-                     meta mark set meta mark & {:#x}",
-                    !FROM_NODE_MARK
+                clear(FROM_NODE_MARK, format!("oifname {gateway}")),
+                clear(
+                    UNJUDGED_MARK,
+                    format!("iifname != {gateway} oifname {gateway}"),
                 ),
             ],
         ),
