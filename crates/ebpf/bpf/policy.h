@@ -15,7 +15,7 @@ struct judgement {
 	__u8 logged;	 /* a bit for each of `rules` */
 	__u8 traits;	 /* TRAIT_FROM_NODE is given, and TRAIT_UNJUDGED found */
 	__u8 rejects;	 /* the last deciding rule is a Reject */
-	__u8 by_service; /* it matched the Service that was dialled */
+	__u8 by_service; /* a Drop or a Reject names the Service that was dialled */
 };
 
 /* The search for one Pod's first matching rules. */
@@ -27,8 +27,6 @@ struct hearing {
 	__be16 port;
 	__be16 source_port;
 	__u8 protocol;
-	__u8 tiered_space; /* where the class was found that led to each verdict */
-	__u8 later_space;
 };
 
 static __always_inline __u64 index_at(const struct policy_key *key, __u64 revision)
@@ -63,7 +61,7 @@ static __always_inline bool comes_first(const struct verdict *a, const struct ve
 }
 
 /* Hears the rules that have a class among their peers. */
-__verified_alone int hear_class(struct hearing *h, __u64 class, __u32 space)
+__verified_alone int hear_class(struct hearing *h, __u64 class)
 {
 	const struct port_entry *entry;
 	union {
@@ -82,14 +80,10 @@ __verified_alone int hear_class(struct hearing *h, __u64 class, __u32 space)
 		return 0;
 	if (entry->by_source)
 		entry = ports_at(&key.ports, entry->by_source, 0, h->source_port) ?: entry;
-	if (comes_first(&entry->tiered, &h->tiered)) {
+	if (comes_first(&entry->tiered, &h->tiered))
 		h->tiered = entry->tiered;
-		h->tiered_space = space;
-	}
-	if (comes_first(&entry->later, &h->later)) {
+	if (comes_first(&entry->later, &h->later))
 		h->later = entry->later;
-		h->later_space = space;
-	}
 	return 0;
 }
 
@@ -105,7 +99,7 @@ static __always_inline void hear_member(struct hearing *h, struct policy_key *ke
 	*(struct addr *)key->bytes = *address;
 	class = index_at(key, h->revision);
 	if (class)
-		hear_class(h, class, space);
+		hear_class(h, class);
 }
 
 static __always_inline void describe_traffic(struct hearing *h, const struct flow *dialled,
@@ -130,24 +124,28 @@ static __always_inline void meet_rule(struct judgement *j, const __u32 place, co
 	j->logged |= (v->log & 1) << place;
 }
 
+static __always_inline bool is_drop_or_reject(const struct verdict *v)
+{
+	return v->rule && (v->action == RULE_DROP || v->action == RULE_REJECT);
+}
+
 /* Returns whether the connection is denied. */
 static __always_inline bool decide(struct judgement *j, const struct hearing *h, const __u32 pass)
 {
 	const struct verdict *deciding = &h->tiered;
-	__u8 space = h->tiered_space;
 
 	if (!deciding->rule || deciding->action == RULE_PASS) {
 		meet_rule(j, pass, deciding);
 		deciding = &h->later;
-		space = h->later_space;
 	}
 	meet_rule(j, pass + 1, deciding);
 	j->rejects = deciding->action == RULE_REJECT;
-	j->by_service = space == POLICY_SERVICE;
 	return deciding->rule && deciding->action != RULE_ALLOW;
 }
 
-/* Judges for the Pod at one end, if there is one. Returns 0 or a drop reason. */
+/* Judges for the Pod at one end. Only a client behind the gateway may be no Pod: any other end was
+ * one a moment ago, and is being removed. Returns 0 or a drop reason.
+ */
 __verified_alone int judge_end(const struct flow *dialled, const struct flow *real,
 			       struct judgement *j, enum policy_direction direction)
 {
@@ -164,7 +162,7 @@ __verified_alone int judge_end(const struct flow *dialled, const struct flow *re
 	*(struct addr *)key.bytes = *(egress ? &dialled->src : &real->dst);
 	pod = bpf_map_lookup_elem(&pods, key.bytes);
 	if (!pod)
-		return 0;
+		return egress && j->client_link == LINK_GATEWAY ? 0 : DROP_POLICY_MISSING;
 	__builtin_memset(key.bytes, 0, sizeof(key.bytes));
 	copy_mac(key.bytes, pod->mac);
 	h.revision = j->revision;
@@ -175,15 +173,16 @@ __verified_alone int judge_end(const struct flow *dialled, const struct flow *re
 		return DROP_POLICY_MISSING;
 
 	describe_traffic(&h, dialled, real);
-	/* The Service comes first, so that it has the credit for a rule that matches in two ways. */
 	if (egress && has_ports(h.protocol)) {
 		hear_member(&h, &key, POLICY_SERVICE, h.protocol, &dialled->dst, dialled->dport);
+		/* Even if another rule comes first, for that one may not match the endpoint. */
+		j->by_service = is_drop_or_reject(&h.tiered) || is_drop_or_reject(&h.later);
 		hear_member(&h, &key, POLICY_ENDPOINT, h.protocol, &real->dst, real->dport);
 	}
 	peer = egress ? &real->dst : &dialled->src;
 	hear_member(&h, &key, POLICY_HOST, 0, peer, 0);
 	hear_member(&h, &key, POLICY_BLOCK, is_ipv6(peer) ? 6 : 4, peer, 0);
-	hear_class(&h, 0, 0);
+	hear_class(&h, 0);
 	if (egress)
 		return decide(j, &h, RULE_EGRESS_PASS) ? DROP_EGRESS_POLICY : 0;
 	return decide(j, &h, RULE_INGRESS_PASS) ? DROP_INGRESS_POLICY : 0;
@@ -213,7 +212,7 @@ __verified_alone int is_for_kube_proxy(const struct flow *dialled, const struct 
 static __always_inline void forget_rules(struct judgement *j)
 {
 	__builtin_memset(j->rules, 0, sizeof(j->rules));
-	j->logged = j->rejects = 0;
+	j->logged = j->rejects = j->by_service = 0;
 }
 
 static __always_inline int judge_ends(const struct flow *dialled, const struct flow *real,

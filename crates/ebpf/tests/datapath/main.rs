@@ -6,6 +6,7 @@ mod capacity;
 mod drift;
 mod policy_capacity;
 mod tally;
+mod vanishing;
 
 use std::fs;
 

@@ -53,12 +53,12 @@ pub fn a_node_reaches_its_own_pods_whatever_their_policy(backend: Backend) {
 pub fn what_a_node_forwards_is_judged_even_under_the_gateways_address(backend: Backend) {
     let bed = Bed::with(backend, Plan::one_node());
     let (node, pod) = (&bed.nodes[0], bed.nodes[0].pod());
-    // Another program on the Node, which uses the same bit.
+    // Another program on the Node, which uses the same bits.
     node.nft(&format!(
         "add table inet other
          add chain inet other marks {{ type filter hook prerouting priority -150; }}
          add rule inet other marks iifname eth0 meta mark set {}",
-        wiring::FROM_NODE_MARK
+        wiring::FROM_NODE_MARK | wiring::UNJUDGED_MARK
     ));
     for family in families() {
         let (server, node_port) = (pod.serve(family), node.unused(family));
@@ -172,6 +172,12 @@ pub fn a_denied_cluster_ip_leads_nowhere_but_to_a_second_judgement(backend: Back
         client.udp(dialled).send(b"denied").unwrap();
         node.assert_drops(&[(DropReason::EgressPolicy, 1)]);
         assert_eq!(node.counts_of(&by_name).connections, 1);
+
+        // Also behind a rule that matches the ClusterIP, and will not match the endpoint.
+        node.apply([join(Member::Addresses(dialled.ip().into()), 3)]);
+        node.govern(&client, &[rule_for(3, Egress, Drop), by_name]);
+        client.udp(dialled).send(b"denied").unwrap();
+        node.assert_drops(&[(DropReason::EgressPolicy, 1)]);
 
         node.apply([Update::Subject(client.link, Some(Subject::Isolated))]);
         client.udp(dialled).send(b"denied").unwrap();
