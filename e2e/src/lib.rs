@@ -8,7 +8,9 @@
 //! the exception, and go through [`Objects`].
 
 mod agent;
+mod api;
 mod arrivals;
+mod caller;
 mod client;
 mod cluster;
 mod controller;
@@ -33,7 +35,9 @@ pub mod paths;
 pub mod sctp;
 
 pub use agent::Agent;
+pub use api::{Admission, Api};
 pub use arrivals::Arrivals;
+pub use caller::Caller;
 pub use client::{Connection, Flow, Greeting, Protocol, SILENCE, TIMEOUT};
 pub use cluster::{AWAY, Cluster, HOME};
 pub use controller::Controllers;

@@ -1,7 +1,10 @@
 //! Network policy. `Grid` describes the Pods that the matrices are about.
 
+mod admission;
+mod authentication;
 mod blocks;
 mod capacity;
+mod certificates;
 mod dialler;
 mod examples;
 mod exemptions;
@@ -15,18 +18,26 @@ mod order;
 mod outage;
 mod peers;
 mod ports;
+mod probes;
+mod progress;
 mod reject;
 mod reuse;
 mod selectors;
 mod setups;
+mod status;
 mod traffic;
+mod unsupported;
+mod webhook;
 mod yaml;
 
 use seine_e2e::Suite;
 
 pub fn register(suite: &mut Suite) {
+    admission::register(suite);
+    authentication::register(suite);
     blocks::register(suite);
     capacity::register(suite);
+    certificates::register(suite);
     examples::register(suite);
     exemptions::register(suite);
     groups::register(suite);
@@ -38,9 +49,12 @@ pub fn register(suite: &mut Suite) {
     outage::register(suite);
     peers::register(suite);
     ports::register(suite);
+    probes::register(suite);
     reject::register(suite);
     reuse::register(suite);
     selectors::register(suite);
     setups::register(suite);
+    status::register(suite);
     traffic::register(suite);
+    unsupported::register(suite);
 }

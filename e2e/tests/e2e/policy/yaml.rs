@@ -53,3 +53,14 @@ pub fn cluster_group(name: &str, spec: &str) -> String {
 pub fn tier(name: &str, priority: u8) -> String {
     cluster_wide("Tier", name, &format!("  priority: {priority}"))
 }
+
+/// An Antrea NetworkPolicy that drops what comes to `port` of the Pods that have `labels`.
+pub fn closing(name: &str, labels: &str, port: u16) -> String {
+    let spec = format!(
+        "
+        priority: 1
+        appliedTo: [{{podSelector: {{matchLabels: {{{labels}}}}}}}]
+        ingress: [{{action: Drop, ports: [{{port: {port}}}]}}]"
+    );
+    antrea_policy(name, &spec)
+}

@@ -1,0 +1,124 @@
+//! A client of a controller's port, which dials from the host `outside` as an agent would.
+
+use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use futures::{StreamExt, stream};
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{ClientConfig, RootCertStore};
+use seine_api::protocol::wire::controller_client::ControllerClient;
+use seine_api::protocol::{self, Attachments, Batch, CA_CONFIG_MAP, CA_KEY, FromAgent, wire};
+use seine_lab::{Controller, Node};
+use seine_model::policy::View;
+use tokio::runtime::{Builder, Runtime};
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tonic::{Request, Status};
+
+use crate::{Cluster, TIMEOUT};
+
+const NAMESPACE: &str = "kube-system";
+const API_PORT: u16 = 10349;
+
+pub struct Caller<'a> {
+    cluster: &'a Cluster,
+    /// The CAs that it trusts: those of the ConfigMap when it was made.
+    pub authorities: Vec<CertificateDer<'static>>,
+    runtime: Runtime,
+}
+
+impl<'a> Caller<'a> {
+    pub fn new(cluster: &'a Cluster) -> Result<Self> {
+        let map = cluster.get(&format!(
+            "--namespace={NAMESPACE} configmap/{CA_CONFIG_MAP}"
+        ))?;
+        let bundle = map["data"][CA_KEY].as_str().context("no CA bundle")?;
+        let authorities = CertificateDer::pem_slice_iter(bundle.as_bytes());
+        Ok(Self {
+            cluster,
+            authorities: authorities.collect::<Result<_, _>>()?,
+            runtime: Builder::new_current_thread().enable_all().build()?,
+        })
+    }
+
+    /// The certificate that the controller shows. Fails unless a trusted CA signed it.
+    pub fn certificate(&self, controller: &Controller) -> Result<CertificateDer<'static>> {
+        let connection = self.run(self.connect(controller))?;
+        let chain = connection.get_ref().1.peer_certificates();
+        chain.and_then(<[_]>::first).cloned().context("no chain")
+    }
+
+    /// Asks for the view of `node`, and hangs up. A refusal is what came before any data.
+    ///
+    /// A stream that is accepted ends that of the Node's agent.
+    pub fn follow(
+        &self,
+        controller: &Controller,
+        token: Option<&str>,
+        node: Node,
+    ) -> Result<Result<View, Status>> {
+        let hello = wire::AgentMessage::from(&FromAgent::Hello {
+            node: node.to_string(),
+            revision: protocol::REVISION,
+            attachments: Attachments::new(),
+        });
+        let mut request = Request::new(stream::iter([hello]).chain(stream::pending()));
+        if let Some(token) = token {
+            let header = format!("Bearer {token}").parse()?;
+            request.metadata_mut().insert("authorization", header);
+        }
+        let origin = format!("https://{}", protocol::server_name(NAMESPACE)).parse()?;
+        self.run(async {
+            let tls = TokioIo::new(self.connect(controller).await?);
+            let (mut requests, connection) = http2::handshake(TokioExecutor::new(), tls).await?;
+            tokio::spawn(connection);
+            let service = tower::service_fn(move |request| requests.send_request(request));
+            let mut client = ControllerClient::with_origin(service, origin);
+            let first = match client.follow(request).await {
+                Ok(response) => response.into_inner().message().await,
+                Err(refusal) => Err(refusal),
+            };
+            match first {
+                Ok(batch) => match Batch::try_from(batch.context("the stream ended")?)? {
+                    Batch::Snapshot(view) => Ok(Ok(view)),
+                    Batch::Delta(_) => bail!("the stream began with a delta"),
+                },
+                Err(refusal) => Ok(Err(refusal)),
+            }
+        })
+    }
+
+    fn run<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        // A new leader holds snapshots back for a while, on top of the usual delays.
+        let limited = self
+            .runtime
+            .block_on(async { timeout(4 * TIMEOUT, work).await });
+        limited.context("the controller does not answer")?
+    }
+
+    async fn connect(&self, controller: &Controller) -> Result<TlsStream<tokio::net::TcpStream>> {
+        let address = SocketAddr::new(self.cluster.lab.addresses(controller.node)?[0], API_PORT);
+        let dial = || TcpStream::connect_timeout(&address, TIMEOUT);
+        let tcp = self.cluster.outside.namespace.run(dial)??;
+        tcp.set_nonblocking(true)?;
+
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(self.authorities.iter().cloned());
+        #[expect(deprecated, reason = "it is what agents use")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let mut config = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        let name = ServerName::try_from(protocol::server_name(NAMESPACE))?;
+        let tls = TlsConnector::from(Arc::new(config)).connect(name, tcp.try_into()?);
+        let what = || format!("TLS with {}", controller.pod);
+        tls.await.with_context(what)
+    }
+}
