@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use crate::{Error, Lab, Node, Result};
+use crate::{Error, Lab, Node, Result, api};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Component {
@@ -122,40 +122,38 @@ pub struct Components {
 
 impl Components {
     pub fn fetch(lab: &Lab) -> Result<Self> {
-        let get = [
-            "get",
-            "--namespace=kube-system",
-            "daemonsets,deployments,pods",
-        ];
+        let list = |group: &str, resource: &str| {
+            let items = api::list(lab, &format!("{group}/namespaces/kube-system/{resource}"))?;
+            let own = items
+                .into_iter()
+                .filter_map(|item| Some((Component::of(&item)?, item)));
+            Ok::<_, Error>(own)
+        };
+        let count = |field: &Value| field.as_u64().unwrap_or_default() as usize;
         let mut found = Self::default();
-        for item in lab.kubectl().items(get)? {
-            let Some(component) = Component::of(&item) else {
-                continue;
-            };
-            let status = &item["status"];
-            let count = |field: &Value| field.as_u64().unwrap_or_default() as usize;
-            let updated = match item["kind"].as_str() {
-                Some("DaemonSet") => {
+        let workloads =
+            list("/apis/apps/v1", "daemonsets")?.chain(list("/apis/apps/v1", "deployments")?);
+        for (component, workload) in workloads {
+            let status = &workload["status"];
+            let updated = match component {
+                Component::Agent => {
                     status["updatedNumberScheduled"] == status["desiredNumberScheduled"]
                 }
-                Some("Deployment") => {
-                    found.replicas = count(&item["spec"]["replicas"]);
-                    [
-                        count(&status["replicas"]),
-                        count(&status["updatedReplicas"]),
-                    ] == [found.replicas; 2]
-                }
-                // A Pod that its kubelet refused or evicted stays, and has been replaced.
-                _ if status["phase"] == "Failed" => continue,
-                _ => {
-                    found.instances.push(Instance::of(component, &item));
-                    continue;
+                Component::Controller => {
+                    found.replicas = count(&workload["spec"]["replicas"]);
+                    [&status["replicas"], &status["updatedReplicas"]].map(count)
+                        == [found.replicas; 2]
                 }
             };
-            if updated && status["observedGeneration"] == item["metadata"]["generation"] {
+            if updated && status["observedGeneration"] == workload["metadata"]["generation"] {
                 found.rolled.push(component);
             }
         }
+        // A Pod that its kubelet refused or evicted stays, and has been replaced.
+        found.instances = list("/api/v1", "pods")?
+            .filter(|(_, pod)| pod["status"]["phase"] != "Failed")
+            .map(|(component, pod)| Instance::of(component, &pod))
+            .collect();
         Ok(found)
     }
 

@@ -6,7 +6,7 @@ use crate::error::Context;
 use crate::pki::{self, ADMIN, Authority};
 use crate::plan::{API_PORT, commas};
 use crate::wait::PATIENCE;
-use crate::{Error, Host, Lab, Result, machine, tools, underlay, wait_for};
+use crate::{Error, Host, Lab, Result, api, machine, tools, underlay, wait_for};
 
 /// Returns when the API server is ready.
 pub fn start(lab: &Lab) -> Result<()> {
@@ -54,9 +54,8 @@ pub fn start(lab: &Lab) -> Result<()> {
     host.start("etcd", &["--data-dir=/run/etcd"])?;
     host.start("kube-apiserver", &api_server_flags(lab))?;
 
-    let kubectl = lab.kubectl();
     wait_for("the API server", PATIENCE, || match host.crash_logs() {
-        logs if logs.is_empty() => kubectl.run(["get", "--raw=/readyz"]).map(|_| Ok(())),
+        logs if logs.is_empty() => api::check(lab, "/readyz").map(Ok),
         _ => Ok(Err(Error::Failed("the control plane did not start".into()))),
     })??;
 

@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 
 use crate::component::{Component, Components, Instance};
-use crate::{Error, Lab, Node, Result};
+use crate::{Error, Lab, Node, Result, api};
 
 const DEFAULT_TIERS: [&str; 6] = [
     "emergency",
@@ -44,9 +44,10 @@ pub fn running(lab: &Lab, components: &Components) -> Vec<Controller> {
 }
 
 pub fn leader(lab: &Lab, components: &Components) -> Result<Controller> {
-    let lease = lab
-        .kubectl()
-        .json(["get", "--namespace=kube-system", "lease/seine-controller"])?;
+    let lease = api::get(
+        lab,
+        "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/seine-controller",
+    )?;
     running(lab, components)
         .into_iter()
         .find(|controller| lease["spec"]["holderIdentity"] == controller.pod)
@@ -55,7 +56,6 @@ pub fn leader(lab: &Lab, components: &Components) -> Result<Controller> {
 
 /// Fails unless one controller leads, and the API server will reach whichever it picks.
 pub fn check_serving(lab: &Lab, components: &Components) -> Result<()> {
-    let kubectl = lab.kubectl();
     let mut addresses = BTreeSet::new();
     for controller in components.all(Component::Controller) {
         let Some(node) = controller.node else {
@@ -65,15 +65,14 @@ pub fn check_serving(lab: &Lab, components: &Components) -> Result<()> {
         let Instance { pod, api_port, .. } = controller;
         let path =
             format!("/api/v1/namespaces/kube-system/pods/https:{pod}:{api_port}/proxy/readyz");
-        kubectl.run(["get", "--request-timeout=5s", "--raw", &path])?;
+        api::check(lab, &path)?;
         addresses.insert(lab.addresses(node)?[0]);
     }
-    let slices = kubectl.items([
-        "get",
-        "--namespace=kube-system",
-        "endpointslices",
-        "--selector=kubernetes.io/service-name=seine",
-    ])?;
+    let slices = api::list(
+        lab,
+        "/apis/discovery.k8s.io/v1/namespaces/kube-system/endpointslices\
+         ?labelSelector=kubernetes.io/service-name=seine",
+    )?;
     let endpoints: BTreeSet<IpAddr> = slices
         .iter()
         .flat_map(|slice| slice["endpoints"].as_array().into_iter().flatten())
@@ -90,8 +89,7 @@ pub fn check_serving(lab: &Lab, components: &Components) -> Result<()> {
 
 /// Fails unless a policy could be applied now, in any default Tier.
 pub fn check_admission(lab: &Lab) -> Result<()> {
-    let kubectl = lab.kubectl();
-    let tiers = kubectl.items(["get", "tiers.crd.antrea.io"])?;
+    let tiers = api::list(lab, "/apis/crd.antrea.io/v1beta1/tiers")?;
     let exists = |name: &str| {
         tiers
             .iter()
@@ -107,9 +105,5 @@ pub fn check_admission(lab: &Lab) -> Result<()> {
         "spec": {"priority": 1, "appliedTo": [{"podSelector": {}}]},
     });
     let path = "/apis/crd.antrea.io/v1beta1/clusternetworkpolicies?dryRun=All";
-    kubectl.run_with_input(
-        ["create", "--raw", path, "--filename=-"],
-        &policy.to_string(),
-    )?;
-    Ok(())
+    api::create(lab, path, &policy)
 }

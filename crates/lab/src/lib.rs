@@ -20,6 +20,7 @@
 //! # }
 //! ```
 
+mod api;
 mod cgroup;
 mod chart;
 mod component;

@@ -12,7 +12,7 @@ use crate::pki::{Authority, Identity};
 use crate::plan::commas;
 use crate::wait::PATIENCE;
 use crate::{KubeProxy, Lab, Network, Node, Result};
-use crate::{files, process, tools, underlay, wait_for, wait_until};
+use crate::{api, files, process, tools, underlay, wait_for, wait_until};
 
 /// Writes a new Node's disk.
 pub fn install(lab: &Lab, node: Node) -> Result<()> {
@@ -109,7 +109,7 @@ pub fn join(lab: &Lab, node: Node) -> Result<()> {
     )?;
     let boot_id = files::read_text(host.root()?.join("proc/sys/kernel/random/boot_id"))?;
     wait_for(&format!("{node} to register"), PATIENCE, || {
-        let object = lab.kubectl().json(["get", "node", &node.to_string()]);
+        let object = api::get(lab, &format!("/api/v1/nodes/{node}"));
         let object = object.map_err(|error| error.to_string())?;
         if object["status"]["nodeInfo"]["bootID"] != boot_id.trim() {
             return Err("its kubelet has not reported since the boot".to_owned());

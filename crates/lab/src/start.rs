@@ -10,7 +10,7 @@ use crate::site::Site;
 use crate::wait::PATIENCE;
 use crate::{Error, Host, Lab, Network, Node, Options, Result};
 use crate::{
-    chart, control_plane, controller, files, image, node, reference, tools, underlay, wait_for,
+    api, chart, control_plane, controller, files, image, node, reference, tools, underlay, wait_for,
 };
 
 pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);
@@ -70,11 +70,14 @@ fn bring_up(lab: &Lab, progress: Progress) -> Result<()> {
         let control_plane = scope.spawn(|| {
             control_plane::start(lab)?;
             progress("The API server is ready");
-            if seine {
-                chart::install(lab, &[])?;
-                progress("Installed Seine's chart");
-            }
-            Ok(())
+            // The Nodes join meanwhile.
+            Ok(scope.spawn(|| {
+                if seine {
+                    chart::install(lab, &[])?;
+                    progress("Installed Seine's chart");
+                }
+                Ok(())
+            }))
         });
         lab.machine(Host::Outside).boot(BTreeMap::new(), None)?;
         underlay::plug(lab, Host::Outside)?;
@@ -85,14 +88,15 @@ fn bring_up(lab: &Lab, progress: Progress) -> Result<()> {
         }
         in_parallel(&nodes, |node| create_node(lab, node))?;
         progress("Built the images and loaded them on the Nodes");
-        finish(control_plane)
+        let installation = finish(control_plane)?;
+        join_nodes(lab, &nodes)?;
+        progress("The Nodes have registered");
+        finish(installation)
     })?;
 
-    join_nodes(lab, &nodes)?;
-    progress("The Nodes have registered");
     wait_ready(lab, true)?;
     wait_for("the default ServiceAccount", PATIENCE, || {
-        lab.kubectl().run(["get", "serviceaccount", "default"])
+        api::check(lab, "/api/v1/namespaces/default/serviceaccounts/default")
     })?;
     progress(if seine {
         "Every Node is Ready, and the controllers serve"
@@ -136,7 +140,7 @@ pub fn wait_ready(lab: &Lab, new: bool) -> Result<()> {
     let nodes = lab.nodes();
     wait_for("the Nodes to be Ready", PATIENCE, || {
         let names = nodes.iter().map(Node::to_string);
-        let mut objects = lab.kubectl().items(["get", "nodes"])?;
+        let mut objects = api::list(lab, "/api/v1/nodes")?;
         objects.retain(|object| names.clone().any(|name| object["metadata"]["name"] == name));
         match objects.iter().find_map(node::unready) {
             Some(why) => Err(Error::Failed(why)),

@@ -9,11 +9,11 @@ use kube::api::{
     PostParams, WatchEvent, WatchParams,
 };
 use serde_json::{Value, json};
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::Runtime;
 
 use crate::error::Context;
 use crate::wait::PATIENCE;
-use crate::{Error, Lab, Result};
+use crate::{Error, Lab, Result, api};
 
 /// For the `crd.antrea.io` NetworkPolicies of one namespace.
 pub struct Writer {
@@ -27,22 +27,14 @@ pub struct Writer {
 
 impl Writer {
     pub fn connect(lab: &Lab, namespace: &str, span: usize) -> Result<Self> {
-        let runtime = Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .could_not("start a runtime")?;
+        let runtime = api::runtime()?;
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(
             "crd.antrea.io",
             "v1beta1",
             "NetworkPolicy",
         ));
         let (api, events) = runtime.block_on(async {
-            let client = seine_kubernetes::connect(Some(&lab.kubeconfig()), None).await;
-            let api = Api::namespaced_with(
-                client.could_not("read the kubeconfig")?,
-                namespace,
-                &resource,
-            );
+            let api = Api::namespaced_with(api::connect(lab).await?, namespace, &resource);
             let events = api.watch(&WatchParams::default(), "0").await;
             let events = events.could_not("watch policies")?.boxed_local();
             // The watch keeps its connection. This opens the one that the writes use.
