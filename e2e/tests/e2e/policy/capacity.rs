@@ -96,7 +96,7 @@ fn too_many_peers_isolate_the_pods_until_the_group_shrinks(cluster: &Cluster) ->
 
         sentry.guard(|| {
             grid.apply(&peers(TOO_MANY, &["y/a", "y/b"]))?;
-            fails_on_both_nodes(grid, policy, "ingress")?;
+            fails_on_both_nodes(grid, policy, "Ingress")?;
             let isolated = |path: &Path| Outcome::dropped_if(path.to("x/*"));
             matrix.is(isolated)?;
             // A new agent must choose as the old one did.
@@ -104,7 +104,7 @@ fn too_many_peers_isolate_the_pods_until_the_group_shrinks(cluster: &Cluster) ->
             eventually("the agent to be ready", || {
                 cluster.agent(HOME).get("/readyz")
             })?;
-            fails_on_both_nodes(grid, policy, "ingress")?;
+            fails_on_both_nodes(grid, policy, "Ingress")?;
             matrix.is(isolated)?;
 
             grid.apply(&peers(FEW, &["y/a", "y/b"]))?;
@@ -128,13 +128,15 @@ fn too_many_ports_isolate_the_pods_until_the_policy_shrinks(cluster: &Cluster) -
     };
     Grid::lend(cluster, |grid| {
         let sentry = bystanders(grid, [("x/a", "y/a"), ("x/b", "y/a")])?;
-        let matrix = grid.matrix_on(&[Tcp(80), Tcp(82)]);
+        let mut matrix = grid.matrix_on(&[Tcp(80), Tcp(82)]);
+        // The probes that arrive there would pass for leaks.
+        matrix.targets.retain(|party| !party.is("z/a"));
         grid.apply(&policy(FEW, 83))?;
         matrix.is(|_| Outcome::Connected)?;
 
         sentry.guard(|| {
             let grown = grid.objects.submit(&grid.expand(&policy(TOO_MANY, 82)))?;
-            fails_on_both_nodes(grid, &grown[0], "egress")?;
+            fails_on_both_nodes(grid, &grown[0], "Egress")?;
             matrix.is(|path| Outcome::dropped_if(path.from("x/*")))?;
 
             grid.apply(&policy(FEW, 82))?;

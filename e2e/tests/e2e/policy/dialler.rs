@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use seine_e2e::{PodSpec, Server, Stack, eventually};
-use serde_json::json;
+use serde_json::{Value, json};
 
 /// Dials every address of `servers` at once. What connects stays open, and the rest keeps trying.
 pub fn dialling(pod: PodSpec, servers: &[&Server]) -> PodSpec {
@@ -16,23 +16,30 @@ pub fn dialling_briefly(pod: PodSpec, servers: &[&Server]) -> PodSpec {
     pod.container(script(servers, "true"))
 }
 
-fn script(servers: &[&Server], then: &str) -> serde_json::Value {
+fn script(servers: &[&Server], then: &str) -> Value {
     let dial = |to: &SocketAddr| format!("nc {} {} -e {then} & ", to.ip(), to.port());
     let addresses = servers.iter().flat_map(|server| &server.addresses);
     json!({"command": ["sh", "-c", String::from_iter(addresses.map(dial)) + "wait"]})
 }
 
-/// Waits until the Pod has a connection to each address of `server`, and returns what `ss` says.
-pub fn connections(pod: &Stack, server: &Server) -> Result<String> {
-    let list = format!("ss -HOtin state established dport = :{}", server.port);
+/// Waits until the Pod has a connection to each address of `server`. Says whether any resent its SYN.
+pub fn connects(pod: &Stack, server: &Server) -> Result<bool> {
     eventually(&format!("{} to reach {}", pod.name, server.name), || {
-        let open = pod.run(&list)?;
-        ensure!(
-            open.lines().count() == server.addresses.len(),
-            "it has {open:?}"
-        );
-        Ok(open)
+        let (open, mut resent) = (pod.run("ss -HOtin state established")?, false);
+        for to in &server.addresses {
+            let line = open.lines().find(|line| line.contains(&format!(" {to} ")));
+            resent |= line
+                .with_context(|| format!("it has {open}"))?
+                .contains(" retrans:");
+        }
+        Ok(resent)
     })
+}
+
+pub fn connects_at_first_try(pod: &Stack, server: &Server) -> Result<()> {
+    let resent = connects(pod, server)?;
+    ensure!(!resent, "{} resent a SYN to {}", pod.name, server.name);
+    Ok(())
 }
 
 /// Waits until the Pod has sent a SYN to each address of `servers`.

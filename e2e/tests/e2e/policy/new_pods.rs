@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use seine_e2e::Setup::Dual;
 use seine_e2e::{Arrivals, Cluster, HOME, Objects, PodSpec, Server, Suite, eventually};
 
-use super::dialler::{connections, dialling, has_dialled};
+use super::dialler::{connects_at_first_try, dialling, has_dialled};
 use super::yaml::default_policy;
 
 pub fn register(suite: &mut Suite) {
@@ -34,7 +34,7 @@ fn the_first_packets_of_thirty_pods_and_a_static_one_obey(cluster: &Cluster) -> 
 
     let [witness] = cluster.pods([dialler("witness")])?;
     for server in servers {
-        connections(&witness, server)?;
+        connects_at_first_try(&witness, server)?;
     }
     cluster.kubectl(&format!("delete pod {}", witness.name))?;
     for arrivals in &denied {
@@ -78,12 +78,7 @@ fn the_first_packets_of_thirty_pods_and_a_static_one_obey(cluster: &Cluster) -> 
 
         for pod in &pods {
             has_dialled(pod, &servers)?;
-            let open = connections(pod, allowed)?;
-            ensure!(
-                !open.contains("retrans:"),
-                "{} resent a SYN: {open}",
-                pod.name
-            );
+            connects_at_first_try(pod, allowed)?;
         }
         denied.iter().try_for_each(Arrivals::none)
     })?;

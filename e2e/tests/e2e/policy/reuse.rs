@@ -14,7 +14,7 @@ use seine_e2e::{
 use serde_json::json;
 use socket2::Type;
 
-use super::dialler::{connections, dialling, dialling_briefly, has_dialled};
+use super::dialler::{connects_at_first_try, dialling, dialling_briefly, has_dialled};
 use super::yaml::{antrea_policy, default_policy};
 use crate::addresses::FREE;
 
@@ -22,7 +22,7 @@ pub fn register(suite: &mut Suite) {
     suite.on_grid(&[Dual], a_syn_that_is_resent_for_ten_seconds_stays_blocked);
     suite.alone(
         &[SmallRange],
-        only_the_labels_of_an_addresss_running_owner_count,
+        only_the_labels_of_the_running_owner_of_an_address_count,
     );
     suite.alone(
         &[SmallRange],
@@ -145,7 +145,7 @@ fn finished_job(cluster: &Cluster, pod: PodSpec) -> Result<(String, IpAddr)> {
     ))
 }
 
-fn only_the_labels_of_an_addresss_running_owner_count(cluster: &Cluster) -> Result<()> {
+fn only_the_labels_of_the_running_owner_of_an_address_count(cluster: &Cluster) -> Result<()> {
     let Cluster {
         client, near, far, ..
     } = cluster;
@@ -158,11 +158,12 @@ fn only_the_labels_of_an_addresss_running_owner_count(cluster: &Cluster) -> Resu
         ..Matrix::among(&[party(near), party(far)], &ports.map(Port::Tcp))
     };
     let pod = |app| PodSpec::new(app, AWAY).app(app);
+    let label_client = |label: &str| cluster.kubectl(&format!("label pod {} {label}", client.name));
     // Pods are watched in order, so once the Nodes know of a later change they know of this one.
-    let delete = |name: &str, label: &str, denied: u16| {
+    let delete = |name: &str| {
         cluster.kubectl(&format!("delete pod {name}"))?;
-        cluster.kubectl(&format!("label --overwrite pod {} {label}", client.name))?;
-        matrix(client).becomes(|path| Outcome::dropped_if(path.port.number() == denied))
+        label_client("app=trusted")?;
+        matrix(client).becomes(|_| Outcome::Connected)
     };
 
     with_one_address(cluster, |objects| {
@@ -177,8 +178,10 @@ fn only_the_labels_of_an_addresss_running_owner_count(cluster: &Cluster) -> Resu
         has_dialled(&untrusted, &servers)?;
         matrix(&untrusted).is(|_| Outcome::Dropped)?;
         arrivals.iter().try_for_each(Arrivals::none)?;
-        delete(&job, "app=trusted", 0)?;
+        delete(&job)?;
         matrix(&untrusted).is(|_| Outcome::Dropped)?;
+        label_client("app-")?;
+        matrix(client).becomes(|path| Outcome::dropped_if(path.port.number() == ports[0]))?;
         cluster.kubectl(&format!("delete pod {}", untrusted.name))?;
 
         let (job, again) = finished_job(cluster, dialling_briefly(pod("untrusted"), &[]))?;
@@ -186,11 +189,11 @@ fn only_the_labels_of_an_addresss_running_owner_count(cluster: &Cluster) -> Resu
         let trusted = take_over(cluster, address, dialling(pod("trusted"), &servers))?;
         let mut sentry = Sentry::default();
         for server in &servers {
-            let open = connections(&trusted, server)?;
-            ensure!(!open.contains("retrans:"), "a SYN was resent: {open}");
+            connects_at_first_try(&trusted, server)?;
             sentry.allow(&trusted, server.addresses.clone());
         }
-        sentry.guard(|| delete(&job, "app-", ports[0]))?;
+        sentry.guard(|| delete(&job))?;
+        label_client("app-")?;
         cluster
             .kubectl(&format!("delete pod {}", trusted.name))
             .map(drop)

@@ -6,12 +6,13 @@ use std::io::ErrorKind;
 use anyhow::Result;
 use seine_e2e::Setup::{Dual, Tuned};
 use seine_e2e::matrix::Outcome;
-use seine_e2e::matrix::Port::Tcp;
 use seine_e2e::{AWAY, Cluster, Grid, HOME, PodSpec, Protocol, Server, Suite, eventually};
 
-use super::{a_new_policy_works, enforce, is_saved, on_port_80, saved_view, waiting_pod};
+use super::{
+    a_new_policy_works, enforce, is_saved, on_port_80, saved_view, temporary_policy, waiting_pod,
+};
 use crate::policy::capacity::SMALL_AND_FAILING_OPEN;
-use crate::policy::yaml::{antrea_policy, default_policy};
+use crate::policy::yaml::default_policy;
 use crate::restart::{kill_both, settle_both};
 
 pub fn register(suite: &mut Suite) {
@@ -53,18 +54,12 @@ fn without_a_controller_an_agent_uses_its_saved_view_unless_that_is_cut_short(
     let (home, away) = (cluster.agent(HOME), cluster.agent(AWAY));
     Grid::lend(cluster, |grid| {
         let sentry = enforce(grid)?;
-        let doomed = grid.apply(&antrea_policy(
-            "y/doomed",
-            "  {priority: 1, appliedTo: [{podSelector: {}}], ingress: [{action: Drop, ports: [{port: 82}]}]}",
-        ))?;
-        let mut into_y = grid.matrix_on(&[Tcp(82)]);
-        into_y.sources.retain(|party| party.is("x/*"));
-        into_y.targets.retain(|party| party.is("y/*"));
+        let (doomed, paths) = temporary_policy(grid, "doomed", "{}")?;
         let late = PodSpec::new("late", AWAY);
 
         sentry.guard(|| {
             cluster.controllers().stop()?;
-            grid.objects.delete(&doomed[0])?;
+            grid.objects.delete(&doomed)?;
             for node in [HOME, AWAY] {
                 is_saved(cluster, node, "doomed", true)?;
             }
@@ -82,10 +77,10 @@ fn without_a_controller_an_agent_uses_its_saved_view_unless_that_is_cut_short(
             home.settle()?;
             assert!(home.rules()?.contains("doomed"));
             grid.matrix().is(on_port_80)?;
-            into_y.is(|_| Outcome::Dropped)?;
+            paths.is(|_| Outcome::Dropped)?;
 
             cluster.controllers().start()?;
-            into_y.becomes(|_| Outcome::Connected)?;
+            paths.becomes(|_| Outcome::Connected)?;
             for node in [HOME, AWAY] {
                 is_saved(cluster, node, "doomed", false)?;
                 is_saved(cluster, node, "standing", true)?;

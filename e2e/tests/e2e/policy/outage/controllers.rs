@@ -4,12 +4,10 @@ use anyhow::{Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use seine_e2e::Setup::Dual;
 use seine_e2e::matrix::Outcome;
-use seine_e2e::matrix::Port::Tcp;
 use seine_e2e::{AWAY, Cluster, Grid, HOME, Suite, eventually, repeating};
 use seine_lab::Node;
 
-use super::{a_new_policy_works, agents_are_connected, enforce, on_port_80};
-use crate::policy::yaml::antrea_policy;
+use super::{a_new_policy_works, agents_are_connected, enforce, on_port_80, temporary_policy};
 
 pub fn register(suite: &mut Suite) {
     suite.alone(&[Dual], agents_follow_a_controller_that_moves);
@@ -131,28 +129,19 @@ fn a_killed_or_frozen_leader_is_replaced(cluster: &Cluster) -> Result<()> {
         controllers.kill(&killed)?;
         controllers.successor(&killed)?;
         a_new_policy_works(grid)?;
+        cluster.lab.wait_ready()?;
 
         // A label needs no admission, which a frozen controller holds up.
-        let policy = &grid.apply(&antrea_policy(
-            "y/marked",
-            "
-            priority: 1
-            appliedTo: [{podSelector: {matchLabels: {marked: 'yes'}}}]
-            ingress: [{action: Drop, ports: [{port: 82}]}]",
-        ))?[0];
-        let mut into_y = grid.matrix_on(&[Tcp(82)]);
-        into_y.sources.retain(|party| party.is("x/*"));
-        into_y.targets.retain(|party| party.is("y/*"));
-        into_y.is(|_| Outcome::Connected)?;
+        let (policy, paths) = temporary_policy(grid, "marked", "{matchLabels: {marked: 'yes'}}")?;
+        paths.is(|_| Outcome::Connected)?;
 
-        cluster.lab.wait_ready()?;
         let frozen = controllers.leader()?;
         controllers.freeze(&frozen)?;
         grid.kubectl("label --namespace=$y pods --all marked=yes")?;
         let leader = controllers.successor(&frozen)?;
         let realized = "--for=jsonpath={.status.currentNodesRealized}=2";
         cluster.kubectl(&format!("wait --timeout=60s {realized} {policy}"))?;
-        into_y.is(|_| Outcome::Dropped)?;
+        paths.is(|_| Outcome::Dropped)?;
 
         // It wakes as the leader of a cluster where the policy selects nothing.
         let (stored, logs) = (
@@ -167,7 +156,7 @@ fn a_killed_or_frozen_leader_is_replaced(cluster: &Cluster) -> Result<()> {
             Ok(())
         })?;
         a_new_policy_works(grid)?;
-        into_y.is(|_| Outcome::Dropped)?;
+        paths.is(|_| Outcome::Dropped)?;
         assert_eq!(controllers.leader()?, leader);
         assert_eq!(cluster.get(&policy.to_string())?, stored);
         for log in logs {

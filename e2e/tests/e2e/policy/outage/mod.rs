@@ -11,8 +11,10 @@ use std::path::PathBuf;
 use std::{fs, slice};
 
 use anyhow::{Result, ensure};
-use seine_e2e::matrix::{Outcome, Path};
-use seine_e2e::{AWAY, Cluster, Grid, HOME, PodSpec, Protocol, Sentry, Server, Suite, eventually};
+use seine_e2e::matrix::{Matrix, Outcome, Path, Port};
+use seine_e2e::{
+    AWAY, Cluster, Grid, HOME, Object, PodSpec, Protocol, Sentry, Server, Suite, eventually,
+};
 use seine_lab::Node;
 
 use crate::policy::yaml::{antrea_policy, kubernetes_policy};
@@ -23,8 +25,8 @@ pub fn register(suite: &mut Suite) {
     reboot::register(suite);
 }
 
-/// `$x` hears only `$y`, and `$z` dials only `$y`, on port 80. Both allow by selector, so a loss
-/// of members shows as well as a loss of rules.
+/// `$x` hears only `$y`, and `$z` dials only `$y`. Both allow by selector, so a loss of members
+/// shows as well as a loss of rules. The probes use ports 81 and 82, and leave 80 to matrices.
 fn enforce<'a>(grid: &'a Grid) -> Result<Sentry<'a>> {
     let mut sentry = Sentry::default();
     // Ingress on one Node, ingress across two in each direction, and egress.
@@ -34,7 +36,7 @@ fn enforce<'a>(grid: &'a Grid) -> Result<Sentry<'a>> {
         ("y/b", "x/b"),
         ("z/a", "y/a"),
     ] {
-        sentry.allow(grid.pod(from), grid.addresses(to, 80));
+        sentry.allow(grid.pod(from), grid.addresses(to, 82));
         sentry.deny(grid.pod(from), grid.pod(to), grid.addresses(to, 81))?;
     }
     let ingress = "
@@ -43,14 +45,14 @@ fn enforce<'a>(grid: &'a Grid) -> Result<Sentry<'a>> {
         ingress:
         - action: Allow
           from: [{namespaceSelector: {matchLabels: {ns: 'y'}}}]
-          ports: [{port: 80}, {protocol: UDP, port: 80}]
+          ports: [{port: 80}, {protocol: UDP, port: 80}, {port: 82}, {protocol: UDP, port: 82}]
         - {action: Drop}";
     let egress = "
         podSelector: {}
         policyTypes: [Egress]
         egress:
         - to: [{namespaceSelector: {matchLabels: {ns: 'y'}}}]
-          ports: [{port: 80}, {protocol: UDP, port: 80}]";
+          ports: [{port: 80}, {protocol: UDP, port: 80}, {port: 82}, {protocol: UDP, port: 82}]";
     grid.apply(&(kubernetes_policy("z/standing", egress) + &antrea_policy("x/standing", ingress)))?;
     grid.matrix().becomes(on_port_80)?;
     Ok(sentry)
@@ -60,6 +62,24 @@ fn on_port_80(path: &Path) -> Outcome {
     Outcome::dropped_if(
         (path.to("x/*") && !path.from("y/*")) || (path.from("z/*") && !path.to("y/*")),
     )
+}
+
+/// A policy for some Pods of `$y`, which is on both Nodes, and the paths that it drops.
+fn temporary_policy(grid: &Grid, name: &str, selector: &str) -> Result<(Object, Matrix)> {
+    let spec = format!(
+        "
+        priority: 1
+        appliedTo: [{{podSelector: {selector}}}]
+        egress:
+        - action: Drop
+          to: [{{namespaceSelector: {{matchLabels: {{ns: z}}}}}}]
+          ports: [{{port: 82}}]"
+    );
+    let mut stored = grid.apply(&antrea_policy(&format!("y/{name}"), &spec))?;
+    let mut paths = grid.matrix_on(&[Port::Tcp(82)]);
+    paths.sources.retain(|party| party.is("y/*"));
+    paths.targets.retain(|party| party.is("z/*"));
+    Ok((stored.remove(0), paths))
 }
 
 /// Shows that writes still reach both Nodes: a policy is Realized, and its first packet obeys.

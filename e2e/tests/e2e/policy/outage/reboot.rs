@@ -10,7 +10,7 @@ use seine_e2e::{
 use serde_json::json;
 
 use super::{is_saved, waiting_pod};
-use crate::policy::dialler::{connections, dialling, has_dialled};
+use crate::policy::dialler::{connects, dialling, has_dialled};
 
 pub fn register(suite: &mut Suite) {
     suite.last(
@@ -51,7 +51,7 @@ fn a_rebooted_nodes_pods_are_isolated_or_wait_while_any_policy_exists(
     let leaks = Arrivals::at(near, forbidden.port)?;
     let is_confined = |pod: &Stack| {
         has_dialled(pod, &servers)?;
-        connections(pod, &allowed)?;
+        connects(pod, &allowed)?;
         let _server = Server::on_port(pod, allowed.port)?;
         let party = |name, stack| Party::new(name, stack);
         let inwards = Matrix {
@@ -110,7 +110,7 @@ fn a_rebooted_nodes_pods_are_isolated_or_wait_while_any_policy_exists(
     controllers.stop()?;
     cluster.agent(AWAY).kill()?;
     let [free] = cluster.pods([dialler("free")])?;
-    connections(&free, &forbidden)?;
+    connects(&free, &forbidden)?;
     assert!(leaks.take_addresses()?.contains(&free.addresses[0]));
     Ok(())
 }
