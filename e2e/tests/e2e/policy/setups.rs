@@ -8,10 +8,13 @@ use seine_e2e::Setup::{Iptables, Ipv6, Nftables, NoEncap, Tuned};
 use seine_e2e::matrix::Outcome::{self, Dropped, Rejected};
 use seine_e2e::matrix::Path;
 use seine_e2e::matrix::Port::{Tcp, Udp};
-use seine_e2e::{AWAY, Cluster, Grid, HOME, Protocol, SILENCE, Service, Suite};
+use seine_e2e::{
+    AWAY, Arrivals, Cluster, Grid, HOME, Protocol, SILENCE, Service, Suite, eventually,
+};
 use serde_json::json;
 
-use super::yaml::{cluster_policy, kubernetes_policy};
+use super::webhook::refused;
+use super::yaml::{antrea_policy, cluster_policy, kubernetes_policy};
 use crate::permissions;
 
 pub fn register(suite: &mut Suite) {
@@ -25,11 +28,7 @@ pub fn register(suite: &mut Suite) {
         &["antreaProxy.enable=false"],
         with_the_proxy_off_rules_judge_the_endpoint_that_kube_proxy_chose,
     );
-    suite.with_values(
-        &[Tuned],
-        &["featureGates.AntreaPolicy=false"],
-        with_the_gate_off_only_kubernetes_policies_count,
-    );
+    suite.alone(&[Tuned], with_the_gate_off_only_kubernetes_policies_count);
 }
 
 /// `$x` hears only `$y`, on its ports named `web`, and dials only Pods named `a`.
@@ -101,13 +100,12 @@ fn a_node_port_does_not_pass_for_the_pods_own_node(grid: &Grid) -> Result<()> {
         appliedTo: [{serviceAccount: {namespace: $x, name: a}}]
         ingress: [{action: Drop}]",
     ))?;
-    let opened = || {
-        anyhow::Ok((
-            grid.pod("x/a").counter("TcpPassiveOpens")?,
-            server.datagrams(),
-        ))
-    };
-    let before = opened()?;
+    eventually("the earlier connections to close", || {
+        let open = grid.pod("x/a").run("ss --no-header --tcp sport = :80")?;
+        ensure!(open.is_empty(), "{open}");
+        Ok(())
+    })?;
+    let arrivals = Arrivals::at(grid.pod("x/a"), 80)?;
     std::thread::scope(|scope| {
         let dial = |(protocol, to)| {
             scope.spawn(move || cluster.outside.greet_within(SILENCE, protocol, to))
@@ -119,7 +117,7 @@ fn a_node_port_does_not_pass_for_the_pods_own_node(grid: &Grid) -> Result<()> {
         }
         Ok(())
     })?;
-    assert_eq!(opened()?, before);
+    arrivals.none()?;
     cluster.node(HOME)?.reaches(server)
 }
 
@@ -131,17 +129,20 @@ fn with_the_proxy_off_rules_judge_the_endpoint_that_kube_proxy_chose(
 }
 
 fn with_the_gate_off_only_kubernetes_policies_count(cluster: &Cluster) -> Result<()> {
-    let antrea = |right: &&String| right.contains(".antrea");
-    assert_eq!(
-        permissions::of_controller(cluster)?.iter().find(antrea),
-        None
-    );
     Grid::lend(cluster, |grid| {
-        let ignored = grid.objects.submit(&grid.expand(&antrea_rules()))?;
-        grid.apply(&kubernetes_rules())?;
+        both_kinds_of_policy_work_in_both_directions(grid)?;
+        cluster.configure(&["featureGates.AntreaPolicy=false"])?;
         let matrix = grid.matrix_on(&[Tcp(80), Tcp(81), Udp(80)]);
         matrix.becomes(by_kubernetes_rules)?;
-        assert!(cluster.get(&ignored[0].to_string())?["status"].is_null());
-        Ok(())
-    })
+        let ingress_only = "  {podSelector: {}, policyTypes: [Ingress]}";
+        grid.apply(&kubernetes_policy("x/rules", ingress_only))?;
+        matrix.becomes(|path| Outcome::dropped_if(path.to("x/*")))?;
+
+        let spec = "  {priority: 1, appliedTo: [{podSelector: {}}], ingress: [{action: Drop}]}";
+        let new = grid.expand(&antrea_policy("z/new", spec));
+        refused(grid.objects.submit(&new), "feature gate is off")
+    })?;
+    let rights = permissions::of_controller(cluster)?;
+    assert_eq!(rights.iter().find(|right| right.contains(".antrea")), None);
+    Ok(())
 }
