@@ -7,6 +7,8 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::Exit;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Family {
     V4,
@@ -91,6 +93,12 @@ impl FromIterator<IpAddr> for DualStack<IpAddr> {
 impl FromIterator<PodCidr> for DualStack<PodCidr> {
     fn from_iter<I: IntoIterator<Item = PodCidr>>(cidrs: I) -> Self {
         Self::first_of_each(cidrs, PodCidr::family)
+    }
+}
+
+impl FromIterator<Exit> for DualStack<Exit> {
+    fn from_iter<I: IntoIterator<Item = Exit>>(exits: I) -> Self {
+        Self::first_of_each(exits, Exit::family)
     }
 }
 

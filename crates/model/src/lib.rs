@@ -3,6 +3,7 @@
 //! Nothing here does I/O or knows Kubernetes or Linux.
 
 mod address;
+mod egress;
 mod link;
 mod node;
 mod pod;
@@ -14,6 +15,7 @@ pub mod policy;
 pub mod wiring;
 
 pub use address::{DualStack, Family, InvalidPodCidr, PodCidr};
+pub use egress::{EgressIp, EgressMark, EgressMode, Exit, InvalidEgressMark, Tenure};
 pub use link::{InterfaceName, InvalidInterfaceName, InvalidMtu, MacAddr, Mtu};
 pub use node::{Masquerade, NodeNetwork, Peer, Transport, TransportSelector, Tunnel, TunnelKind};
 pub use pod::{Pod, PodLink, Sandbox};

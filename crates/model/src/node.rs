@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::{DualStack, Family, InterfaceName, Mtu, PodCidr};
+use crate::{DualStack, EgressMode, Family, InterfaceName, Mtu, PodCidr};
 
 /// The one row that every other row depends on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,6 +25,8 @@ pub struct NodeNetwork {
     pub tx_checksum_offload: bool,
     /// Where the ClusterIPs are, if they are left to kube-proxy. See [`crate::wiring::UNJUDGED_MARK`].
     pub kube_proxy_cidrs: Vec<IpNet>,
+    /// `None` where Egress is off, and Pods' exits are ignored. It needs a tunnel.
+    pub egress: Option<EgressMode>,
 }
 
 /// The link and addresses that carry traffic between Nodes.

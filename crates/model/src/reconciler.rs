@@ -235,6 +235,8 @@ impl Reconciler {
         (backlog.in_sync || backlog.piecemeal)
             && match kind {
                 Kind::Node => self.state.node.is_some(),
+                // A starting agent must renew its addresses even if the API server is away.
+                Kind::Egress => self.node_written || !backlog.in_sync,
                 _ => self.node_written,
             }
     }
@@ -321,6 +323,7 @@ impl Reconciler {
                 self.node_written = true;
                 // A new gateway has lost its routes, and a new mode changes how peers are reached.
                 self.resync(Kind::Peer);
+                self.resync(Kind::Egress);
             }
         }
     }

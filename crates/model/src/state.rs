@@ -1,17 +1,24 @@
 //! A Node's desired state as rows, and the contract of those who write rows to the kernel.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 
+use ipnet::IpNet;
+
 use crate::policy::{Groups, Member, Policy, PolicyId, PolicyRows, Subject};
-use crate::{Frontend, NodeNetwork, Peer, Pod, PodCidr, PodLink, Service};
+use crate::{EgressIp, Frontend, NodeNetwork, Peer, Pod, PodCidr, PodLink, Service};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DesiredState {
     pub node: Option<NodeNetwork>,
     pub peers: BTreeMap<PodCidr, Peer>,
+    pub egress_ips: BTreeMap<IpAddr, EgressIp>,
+    /// Destinations that no Egress captures, with their host bits zero. Pod CIDRs, the Nodes'
+    /// transport addresses, link-local addresses and the ranges left to kube-proxy need no row.
+    pub exemptions: BTreeSet<IpNet>,
     pub policy: PolicyRows,
     pub pods: BTreeMap<PodLink, Pod>,
     pub services: BTreeMap<Frontend, Service>,
@@ -22,6 +29,8 @@ pub struct DesiredState {
 pub enum Kind {
     Node,
     Peer,
+    /// Egress IPs and exemptions.
+    Egress,
     /// Members, policies and subjects. All that are dirty are written as one transaction.
     Policy,
     Pod,
@@ -29,9 +38,10 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::Node,
         Self::Peer,
+        Self::Egress,
         Self::Policy,
         Self::Pod,
         Self::Service,
@@ -41,6 +51,7 @@ impl Kind {
         match self {
             Self::Node => "node",
             Self::Peer => "peer",
+            Self::Egress => "egress",
             Self::Policy => "policy",
             Self::Pod => "pod",
             Self::Service => "service",
@@ -52,6 +63,8 @@ impl Kind {
 pub enum RowKey {
     Node,
     Peer(PodCidr),
+    EgressIp(IpAddr),
+    Exemption(IpNet),
     Member(Member),
     Policy(PolicyId),
     Subject(PodLink),
@@ -64,6 +77,7 @@ impl RowKey {
         match self {
             Self::Node => Kind::Node,
             Self::Peer(_) => Kind::Peer,
+            Self::EgressIp(_) | Self::Exemption(_) => Kind::Egress,
             Self::Member(_) | Self::Policy(_) | Self::Subject(_) => Kind::Policy,
             Self::Pod(_) => Kind::Pod,
             Self::Service(_) => Kind::Service,
@@ -77,6 +91,8 @@ impl fmt::Display for RowKey {
         match self {
             Self::Node => Ok(()),
             Self::Peer(cidr) => write!(f, " {cidr}"),
+            Self::EgressIp(address) => write!(f, " IP {address}"),
+            Self::Exemption(net) => write!(f, " exemption {net}"),
             Self::Member(member) => write!(f, " peer {member}"),
             Self::Policy(id) => write!(f, " {id}"),
             Self::Subject(link) => write!(f, " of {link}"),
@@ -91,6 +107,9 @@ impl fmt::Display for RowKey {
 pub enum Update {
     Node(Box<NodeNetwork>),
     Peer(PodCidr, Option<Peer>),
+    EgressIp(IpAddr, Option<EgressIp>),
+    /// Whether it is wanted.
+    Exemption(IpNet, bool),
     Member(Member, Option<Groups>),
     Policy(PolicyId, Option<Arc<Policy>>),
     Subject(PodLink, Option<Subject>),
@@ -103,6 +122,8 @@ impl Update {
         match self {
             Self::Node(_) => RowKey::Node,
             Self::Peer(cidr, _) => RowKey::Peer(*cidr),
+            Self::EgressIp(address, _) => RowKey::EgressIp(*address),
+            Self::Exemption(net, _) => RowKey::Exemption(*net),
             Self::Member(member, _) => RowKey::Member(*member),
             Self::Policy(id, _) => RowKey::Policy(*id),
             Self::Subject(link, _) => RowKey::Subject(*link),
@@ -118,6 +139,9 @@ impl DesiredState {
         match update {
             Update::Node(node) => self.node.replace((*node).clone()).as_ref() != Some(&*node),
             Update::Peer(cidr, peer) => set(&mut self.peers, cidr, peer),
+            Update::EgressIp(address, row) => set(&mut self.egress_ips, address, row),
+            Update::Exemption(net, true) => self.exemptions.insert(net),
+            Update::Exemption(net, false) => self.exemptions.remove(&net),
             Update::Member(member, groups) => set(&mut self.policy.members, member, groups),
             Update::Policy(id, policy) => set(&mut self.policy.policies, id, policy),
             Update::Subject(link, subject) => set(&mut self.policy.subjects, link, subject),
@@ -130,6 +154,8 @@ impl DesiredState {
         match key {
             RowKey::Node => self.node.is_some(),
             RowKey::Peer(cidr) => self.peers.contains_key(cidr),
+            RowKey::EgressIp(address) => self.egress_ips.contains_key(address),
+            RowKey::Exemption(net) => self.exemptions.contains(net),
             RowKey::Member(member) => self.policy.members.contains_key(member),
             RowKey::Policy(id) => self.policy.policies.contains_key(id),
             RowKey::Subject(link) => self.policy.subjects.contains_key(link),
@@ -142,6 +168,7 @@ impl DesiredState {
         match kind {
             Kind::Node => self.node.iter().len(),
             Kind::Peer => self.peers.len(),
+            Kind::Egress => self.egress_ips.len() + self.exemptions.len(),
             Kind::Policy => {
                 let rows = &self.policy;
                 rows.members.len() + rows.policies.len() + rows.subjects.len()

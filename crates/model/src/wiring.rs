@@ -34,3 +34,6 @@ pub const FROM_NODE_MARK: u32 = 1 << 31;
 /// that address but may allow the endpoint. The host lets such a packet go nowhere but back into
 /// the gateway, where it is judged by its real destination.
 pub const UNJUDGED_MARK: u32 = 1 << 30;
+/// The bits for the [`crate::EgressMark`] of a packet that the datapath hands to the host, to leave
+/// from that Egress IP. They are zero in all others.
+pub const EGRESS_MARK_MASK: u32 = 0x3ff;

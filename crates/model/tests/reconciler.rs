@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -25,6 +25,11 @@ fn row_of(state: &DesiredState, key: RowKey) -> Option<Update> {
     match key {
         RowKey::Node => state.node.clone().map(|node| Update::Node(Box::new(node))),
         RowKey::Peer(cidr) => Some(Update::Peer(cidr, state.peers.get(&cidr).copied())),
+        RowKey::EgressIp(address) => Some(Update::EgressIp(
+            address,
+            state.egress_ips.get(&address).cloned(),
+        )),
+        RowKey::Exemption(net) => Some(Update::Exemption(net, state.exemptions.contains(&net))),
         RowKey::Member(member) => Some(Update::Member(
             member,
             state.policy.members.get(&member).cloned(),
@@ -45,6 +50,8 @@ fn row_of(state: &DesiredState, key: RowKey) -> Option<Update> {
 fn keys(state: &DesiredState) -> impl Iterator<Item = RowKey> {
     (state.node.iter().map(|_| RowKey::Node))
         .chain(state.peers.keys().copied().map(RowKey::Peer))
+        .chain(state.egress_ips.keys().copied().map(RowKey::EgressIp))
+        .chain(state.exemptions.iter().copied().map(RowKey::Exemption))
         .chain(state.policy.members.keys().copied().map(RowKey::Member))
         .chain(state.policy.policies.keys().copied().map(RowKey::Policy))
         .chain(state.policy.subjects.keys().copied().map(RowKey::Subject))
@@ -160,6 +167,7 @@ fn node() -> Update {
         masquerade: None,
         tx_checksum_offload: true,
         kube_proxy_cidrs: Vec::new(),
+        egress: None,
     }))
 }
 
@@ -185,6 +193,15 @@ fn service(port: u16, target: Option<u16>) -> Update {
         ..Service::default()
     };
     Update::Service(frontend, target.map(service))
+}
+
+fn egress_ip(last: u8, row: Option<EgressIp>) -> Update {
+    Update::EgressIp(Ipv4Addr::new(192, 0, 2, last).into(), row)
+}
+
+fn exemption(last: u8, wanted: bool) -> Update {
+    let address = IpAddr::from(Ipv4Addr::new(198, 51, 100, last));
+    Update::Exemption(address.into(), wanted)
 }
 
 #[test]
@@ -239,7 +256,7 @@ fn no_policy_row_is_written_until_a_resync_has_succeeded() {
 #[test]
 fn policy_rows_are_written_together_with_those_that_failed_before() {
     let member = |number: u32| {
-        let address = std::net::IpAddr::from(Ipv4Addr::from_bits(number));
+        let address = IpAddr::from(Ipv4Addr::from_bits(number));
         let groups = [policy::GroupId(1)].into_iter().collect();
         Update::Member(policy::Member::Addresses(address.into()), Some(groups))
     };
@@ -315,6 +332,25 @@ fn nothing_is_written_before_the_node_row() {
 }
 
 #[test]
+fn an_egress_ip_is_written_piecemeal_before_there_is_a_node_row() {
+    let mut bed = Bed::new();
+    bed.host
+        .rows
+        .update(egress_ip(1, Some(EgressIp::Elsewhere)));
+    bed.reconciler.write_piecemeal(Kind::Egress);
+    bed.reconciler
+        .update(egress_ip(2, Some(EgressIp::Elsewhere)));
+    bed.pass();
+    assert_eq!(bed.host.rows.egress_ips.len(), 2);
+
+    bed.reconciler.update(node());
+    bed.reconciler.mark_in_sync(Kind::Node);
+    bed.reconciler.mark_in_sync(Kind::Egress);
+    bed.settle();
+    assert_eq!(&bed.host.rows, bed.reconciler.state());
+}
+
+#[test]
 fn a_failed_row_backs_off_and_holds_up_no_other() {
     let mut bed = Bed::running();
     bed.datapath.refusing.insert(service(80, None).key());
@@ -382,6 +418,9 @@ fn step() -> impl Strategy<Value = Step> {
         prop_oneof![
             (0..4u8, prop::option::of(2..5u8)).prop_map(|(id, address)| pod(id, address)),
             (0..4u16, prop::option::of(2..5u16)).prop_map(|(port, target)| service(port, target)),
+            (0..4u8, prop::option::of(Just(EgressIp::Elsewhere)))
+                .prop_map(|(last, row)| egress_ip(last, row)),
+            (0..4u8, any::<bool>()).prop_map(|(last, wanted)| exemption(last, wanted)),
         ]
     };
     prop_oneof![

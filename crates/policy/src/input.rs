@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use seine_model::policy::{NamedPort, PodId, PolicyName};
-use seine_model::{DualStack, Frontend, PodCidr};
+use seine_model::{DualStack, Exit, Frontend, PodCidr};
 
-use crate::{GroupName, GroupSpec, Labels, PolicySpec, Selector};
+use crate::{GroupName, GroupSpec, Labels, PodSelector, PolicySpec, Selector};
 
 pub type Name = Arc<str>;
 
@@ -28,6 +28,7 @@ pub enum Input {
     Tier(Name, Option<u8>),
     Group(GroupName, Option<GroupSpec>),
     Policy(PolicyName, Option<PolicySpec>),
+    Egress(Name, Option<Egress>),
     /// The addresses that a Node's agent says it has given to Pods. None means that a Pod's sandbox
     /// is gone. It is believed about that Node's Pods and Pod CIDRs only, and there it overrides
     /// [`Pod::addresses`]: of that Pod, and of any other that still shows the address. It
@@ -81,4 +82,15 @@ pub struct Service {
     pub selector: Option<Selector>,
     /// Each port of each ClusterIP.
     pub frontends: Vec<Frontend>,
+}
+
+/// In each family, a Pod has the exit of the oldest Egress that selects it and has one there. Of two
+/// that are as old, the lesser name counts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Egress {
+    /// Seconds since 1970.
+    pub created: i64,
+    /// `None` selects no Pod.
+    pub applied_to: Option<PodSelector>,
+    pub exits: DualStack<Exit>,
 }

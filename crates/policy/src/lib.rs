@@ -10,7 +10,7 @@ pub mod arbitrary;
 pub mod reference;
 
 pub use index::{GroupStanding, Index, Problem, Settled, Standing};
-pub use input::{Input, Name, Namespace, NamespacedName, Node, Pod, Service};
+pub use input::{Egress, Input, Name, Namespace, NamespacedName, Node, Pod, Service};
 pub use selector::{Labels, Operator, Requirement, Selector, Values};
 pub use spec::{
     AppliedTo, Block, DEFAULT_TIERS, Defect, GroupName, GroupSpec, ISOLATION_KEY, Namespaces, Peer,

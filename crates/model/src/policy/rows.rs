@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use super::{Groups, Policy, PolicyId, Rule};
-use crate::{Frontend, PodLink, Protocol};
+use crate::{DualStack, Exit, Frontend, PodLink, Protocol};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PolicyRows {
@@ -48,13 +48,15 @@ pub enum Subject {
     Selected(Selection),
 }
 
-/// The default is a Pod that no policy selects.
+/// The default is a Pod that no policy or Egress selects.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Selection {
     /// The groups that hold the Pod, of those that rules are applied to.
     pub groups: Groups,
     /// In ascending order. Two containers may give one name to different ports.
     pub ports: Arc<[NamedPort]>,
+    /// For each family, that of the oldest Egress that selects the Pod and has one.
+    pub exits: DualStack<Exit>,
 }
 
 impl Selection {

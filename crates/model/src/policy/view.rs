@@ -10,7 +10,7 @@ use crate::state::set;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct View {
-    /// Whether the cluster has any policy. If it has none, a Pod that is not listed is safe to run.
+    /// Whether the cluster has any policy or Egress. If not, a Pod that is not listed is safe to run.
     pub restricted: bool,
     /// Those that apply to a Pod of this Node.
     pub policies: BTreeMap<PolicyId, Arc<Policy>>,

@@ -4,6 +4,7 @@
 
 mod connections;
 mod dice;
+mod egresses;
 mod policies;
 
 use std::collections::BTreeSet;

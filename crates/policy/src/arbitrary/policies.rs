@@ -203,7 +203,7 @@ impl Generator {
         }
     }
 
-    fn pods(&self, namespace: Option<&str>) -> PodSelector {
+    pub(super) fn pods(&self, namespace: Option<&str>) -> PodSelector {
         PodSelector {
             namespaces: match namespace {
                 Some(name) => Namespaces::Named(name.into()),

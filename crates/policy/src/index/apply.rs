@@ -33,6 +33,7 @@ impl Index {
             }
             Input::Policy(name, Some(spec)) => self.policies.put(&name, spec),
             Input::Policy(name, None) => self.policies.remove(name, sources, &mut self.followers),
+            Input::Egress(name, egress) => self.put_egress(name, egress),
             Input::Attachments {
                 node,
                 complete,

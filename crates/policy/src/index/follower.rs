@@ -166,6 +166,7 @@ impl Follower {
             selection: Selection {
                 groups: groups.filter(|id| self.applied_to.contains(id)).collect(),
                 ports: row.object.ports.clone(),
+                exits: context.sources.egresses.exits(sets, key),
             },
         })
     }

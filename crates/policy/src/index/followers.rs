@@ -19,7 +19,7 @@ pub struct Followers {
     touched: BTreeSet<FollowerKey>,
     /// They have a delta.
     waiting: BTreeSet<FollowerKey>,
-    /// Whether the cluster had any policy when it last settled.
+    /// Whether the cluster had any policy or Egress when it last settled.
     restricted: bool,
 }
 
@@ -37,8 +37,8 @@ impl Followers {
 
     /// Returns those with a delta.
     pub fn settle(&mut self, sources: &mut Sources, policies: &Policies) -> Vec<Name> {
-        if self.restricted == policies.is_empty() {
-            self.restricted = !self.restricted;
+        let restricted = !policies.is_empty() || !sources.egresses.is_empty();
+        if mem::replace(&mut self.restricted, restricted) != restricted {
             self.touched.extend(self.rows.keys());
         }
         self.peers.flush(sources, |key, member, group| {

@@ -2,7 +2,7 @@
 //! change. Results depend on the present inputs alone, never on the order in which they came.
 //!
 //! [`Index::settle`] takes four steps:
-//! 1. `apply` stores the inputs, moves Pods between `sets`, and marks what is stale.
+//! 1. `apply` stores the inputs, moves Pods between `sets`, files `egresses`, and marks what is stale.
 //! 2. `ownership` decides whose the addresses are that were claimed or given up.
 //! 3. `policies` compiles each stale policy to a `plan`, in which selectors have become groups.
 //! 4. `followers` get the changed members of their `peers`, and their part of each stale plan.
@@ -12,6 +12,7 @@ mod blocks;
 mod catalog;
 mod compile;
 mod definition;
+mod egresses;
 mod follower;
 mod followers;
 mod inventory;
@@ -48,6 +49,7 @@ struct Sources {
     ownership: ownership::Ownership,
     catalog: catalog::Catalog,
     sets: sets::Sets,
+    egresses: egresses::Egresses,
 }
 
 /// Each list has an entry once, in no particular order.

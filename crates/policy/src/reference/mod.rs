@@ -9,6 +9,7 @@ mod rules;
 use std::net::SocketAddr;
 
 use seine_model::policy::{Action, Direction, Log, PodId, PolicyName, Rank, RuleId};
+use seine_model::{DualStack, Exit};
 
 use crate::Name;
 pub use objects::Cluster;
@@ -83,6 +84,24 @@ impl Cluster {
             egress: self.verdict(connection, Direction::Egress),
             ingress: self.verdict(connection, Direction::Ingress),
         }
+    }
+
+    /// None for a Pod that is not known.
+    pub fn exits(&self, pod: PodId) -> DualStack<Exit> {
+        let pod = self.pod(pod);
+        let mut selecting = Vec::from_iter(self.egresses.iter().filter(|(_, egress)| {
+            let both = pod.zip(egress.applied_to.as_ref());
+            both.is_some_and(|(pod, selector)| pod.is_selected_by(selector))
+        }));
+        selecting.sort_by_key(|(name, egress)| (egress.created, *name));
+        // Collecting keeps the first of each family.
+        let exits = selecting.iter().flat_map(|(_, egress)| egress.exits.iter());
+        exits.collect()
+    }
+
+    /// Whether a Pod must wait to be listed in its Node's view.
+    pub fn is_restricted(&self) -> bool {
+        !self.policies.is_empty() || !self.egresses.is_empty()
     }
 
     fn verdict(&self, connection: &Connection, direction: Direction) -> Verdict {

@@ -7,8 +7,8 @@ use seine_model::DualStack;
 use seine_model::policy::{PodId, PolicyName};
 
 use crate::{
-    DEFAULT_TIERS, GroupName, GroupSpec, Input, Name, Namespace, NamespacedName, Namespaces, Node,
-    Pod, PodSelector, PolicySpec, Service,
+    DEFAULT_TIERS, Egress, GroupName, GroupSpec, Input, Name, Namespace, NamespacedName,
+    Namespaces, Node, Pod, PodSelector, PolicySpec, Service,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -17,6 +17,7 @@ pub struct Cluster {
     pub(super) nodes: BTreeMap<Name, Node>,
     pub(super) services: BTreeMap<NamespacedName, Service>,
     pub(super) policies: BTreeMap<PolicyName, PolicySpec>,
+    pub(super) egresses: BTreeMap<Name, Egress>,
     pods: BTreeMap<NamespacedName, Pod>,
     tiers: BTreeMap<Name, u8>,
     groups: BTreeMap<GroupName, GroupSpec>,
@@ -61,6 +62,7 @@ impl Cluster {
             Input::Tier(name, object) => put(&mut self.tiers, name, object),
             Input::Group(name, object) => put(&mut self.groups, name, object),
             Input::Policy(name, object) => put(&mut self.policies, name, object),
+            Input::Egress(name, object) => put(&mut self.egresses, name, object),
             Input::Attachments {
                 node,
                 complete,

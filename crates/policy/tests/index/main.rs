@@ -7,6 +7,7 @@ mod addresses;
 mod antrea;
 mod build;
 mod deltas;
+mod egresses;
 mod groups;
 mod kubernetes;
 mod properties;

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use fastrand::Rng;
 use seine_model::policy::{Action, Direction, Peers, PodId, PolicyName, PortRange, Rank, View};
-use seine_model::{DualStack, Frontend, Protocol};
+use seine_model::{DualStack, Exit, Family, Frontend, Protocol};
 use seine_policy::arbitrary::{Generator, Site, SiteNode, SitePod, SiteService};
 use seine_policy::reference::Cluster;
 use seine_policy::{GroupName, GroupStanding, Index, Input, Name, Standing};
@@ -79,6 +79,9 @@ impl Upheaval {
 
     fn next(&mut self) -> Input {
         if self.rng.u8(..6) == 0 {
+            return self.generator.egress_edit();
+        }
+        if self.rng.u8(..6) == 0 {
             let pods = (0..self.rng.u8(..4)).map(|_| {
                 let id = self.pod_ids[self.rng.usize(..self.pod_ids.len())];
                 (id, self.addresses())
@@ -134,6 +137,7 @@ fn removal(input: &Input) -> Input {
         Input::Tier(name, _) => Input::Tier(name, None),
         Input::Group(name, _) => Input::Group(name, None),
         Input::Policy(name, _) => Input::Policy(name, None),
+        Input::Egress(name, _) => Input::Egress(name, None),
         Input::Attachments { node, .. } => Input::Attachments {
             node,
             complete: true,
@@ -277,18 +281,29 @@ fn assert_holds_only_what_applies(view: &View) {
     }
 }
 
+fn assert_has_the_reference_exits(view: &View, cluster: &Cluster) {
+    assert_eq!(view.restricted, cluster.is_restricted());
+    for (id, pod) in &view.pods {
+        assert_eq!(pod.selection.exits, cluster.exits(*id), "{}", pod.name);
+    }
+}
+
 #[test]
 fn any_order_of_updates_gives_what_a_rebuild_does() {
+    let mut exits = BTreeMap::<_, u32>::new();
     for seed in 0..40 {
         println!("seed {seed}");
         let (mut upheaval, mut rng) = (Upheaval::new(seed), Rng::with_seed(seed));
         let (mut observer, mut latest) = (Observer::of(Vec::new()), Latest::default());
+        let mut cluster = Cluster::default();
         let mut inputs = upheaval.generator.cluster();
+        inputs.extend(upheaval.generator.egresses());
         for _ in 0..15 {
             inputs.extend((0..rng.usize(1..16)).map(|_| upheaval.next()));
             rng.shuffle(&mut inputs);
             for input in inputs.drain(..) {
                 latest.note(&input);
+                cluster.update(input.clone());
                 observer.step(input, &mut rng);
             }
             observer.settle();
@@ -298,10 +313,15 @@ fn any_order_of_updates_gives_what_a_rebuild_does() {
             assert_eq!(observer.views, rebuilt.views);
             assert_eq!(observer.standings, rebuilt.standings);
             assert_eq!(observer.groups, rebuilt.groups);
-            observer
-                .views
-                .values()
-                .for_each(assert_holds_only_what_applies);
+            for view in observer.views.values() {
+                assert_holds_only_what_applies(view);
+                assert_has_the_reference_exits(view, &cluster);
+                for pod in view.pods.values() {
+                    let exit = pod.selection.exits.get(Family::V4);
+                    let is_open = exit.map(|exit| matches!(exit, Exit::Address(_)));
+                    *exits.entry(is_open).or_default() += 1;
+                }
+            }
             for standing in observer.standings.values() {
                 let mut views = standing.span.iter().map(|node| &observer.views[node]);
                 assert!(views.all(|view| view.policies.contains_key(&standing.id)));
@@ -322,6 +342,9 @@ fn any_order_of_updates_gives_what_a_rebuild_does() {
         let (emptied, new) = (observer.index, Index::default());
         assert_eq!(format!("{emptied:?}"), format!("{new:?}"));
     }
+    // None, closed and open, of about 3,000.
+    let common = exits.values().filter(|count| **count > 200);
+    assert_eq!(common.count(), 3, "{exits:?}");
 }
 
 /// How often each outcome came up.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use seine_model::policy::{Action, Delta, PodId, View};
-use seine_model::{Family, Frontend, Protocol};
+use seine_model::{Exit, Family, Frontend, Protocol};
 use seine_policy::reference::{Cluster, Connection, Judgement};
 use seine_policy::*;
 
@@ -121,6 +121,14 @@ impl World {
 
     pub fn view(&self, node: &str) -> &View {
         &self.views[node]
+    }
+
+    /// IPv4 first.
+    pub fn exits(&self, pod: &str) -> Vec<Exit> {
+        let view = &self.views[&self.pods[&name(pod)].node];
+        let exits = view.pods[&id(pod)].selection.exits;
+        assert_eq!(exits, self.reference.exits(id(pod)));
+        exits.iter().collect()
     }
 
     pub fn problem(&self, policy: &Written) -> Option<Problem> {
