@@ -67,6 +67,17 @@ auditLogging:
   maxAge: 28
   compress: true
 
+# Egress needs trafficEncapMode encap.
+egress:
+  # Destinations that no Egress captures.
+  exceptCIDRs: []
+  # 1 to 255. The Node annotation node.antrea.io/max-egress-ips overrides it.
+  maxEgressIPsPerNode: 255
+  # Pick translated source ports at random. Empty: as the snatFullyRandomPorts above.
+  snatFullyRandomPorts:
+  # While no Node holds a Pod's Egress IP, let the Pod leave as others do. Off drops that traffic.
+  fallbackToNodeIP: false
+
 # Gate names and true or false, such as {PreferSameTrafficDistribution: false}.
 featureGates: {}
 
@@ -91,6 +102,8 @@ cni:
 agent:
   # Serves /livez, /readyz and /metrics on each Node.
   apiPort: 10350
+  # The UDP port on which agents agree on who holds each Egress IP.
+  clusterPort: 10351
   enablePrometheusMetrics: true
   priorityClassName: system-node-critical
   nodeSelector:

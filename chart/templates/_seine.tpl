@@ -47,9 +47,15 @@ imagePullPolicy: {{ $own.pullPolicy | default $agent.pullPolicy | quote }}
 {{- if and .Values.antreaProxy.enable $gate }}true{{ end }}
 {{- end }}
 
+{{/* Not empty when there is Egress. It must agree with the agent's reading of its config. */}}
+{{- define "seine.egressEnabled" -}}
+{{- $gate := dig "Egress" true (.Values.featureGates | default dict) }}
+{{- if and $gate (ne (lower (.Values.trafficEncapMode | default "")) "noencap") }}true{{ end }}
+{{- end }}
+
 {{/*
-The gates that only the controller acts on. Each gate goes in one file, so that a change rolls only
-the program that it concerns.
+The gates that only the controller acts on. A gate goes only in the file of a program that it
+concerns, so that a change rolls no other.
 */}}
 {{- define "seine.controllerGates" -}}
 {{- $gates := .Values.featureGates | default dict }}
@@ -61,7 +67,12 @@ the program that it concerns.
 {{- range $key, $value := pick .Values.controller "apiPort" "certificateLifetime" "enablePrometheusMetrics" }}
 {{- $_ := set $config $key $value }}
 {{- end }}
-{{- $_ := set $config "featureGates" (include "seine.controllerGates" . | fromYaml) }}
+{{- $gates := include "seine.controllerGates" . | fromYaml }}
+{{- /* With noEncap too, so that an Egress which no agent would serve is refused. */}}
+{{- if not (include "seine.egressEnabled" .) }}
+{{- $_ := set $gates "Egress" false }}
+{{- end }}
+{{- $_ := set $config "featureGates" $gates }}
 {{- toYaml $config }}
 {{- end }}
 

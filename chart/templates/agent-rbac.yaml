@@ -30,6 +30,18 @@ rules:
     resources: [endpointslices]
     verbs: [list, watch]
   {{- end }}
+  {{- if include "seine.egressEnabled" . }}
+  - apiGroups: [crd.antrea.io]
+    resources: [egresses, externalippools]
+    verbs: [list, watch]
+  - apiGroups: [crd.antrea.io]
+    resources: [egresses/status]
+    verbs: [patch]
+  # No Egress captures a connection to a ClusterIP.
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list, watch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -53,8 +65,8 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels:
     {{- include "seine.labels" . | nindent 4 }}
-# To find the controller, and to check its certificate.
 rules:
+  # To find the controller, and to check its certificate.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
@@ -62,6 +74,12 @@ rules:
     resources: [configmaps]
     resourceNames: [seine-ca]
     verbs: [list, watch]
+  {{- if include "seine.egressEnabled" . }}
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [seine-memberlist-keys]
+    verbs: [list, watch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -31,6 +31,15 @@ rules:
     resources: [tiers]
     verbs: [create]
   {{- end }}
+  {{- if include "seine.egressEnabled" . }}
+  - apiGroups: [crd.antrea.io]
+    resources: [egresses, externalippools]
+    verbs: [list, watch]
+  # An allocated address goes in the Egress's spec.
+  - apiGroups: [crd.antrea.io]
+    resources: [egresses, egresses/status, externalippools/status]
+    verbs: [patch]
+  {{- end }}
   # To learn which agent is calling.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
@@ -75,6 +84,12 @@ rules:
     resources: [configmaps, secrets]
     resourceNames: [seine-ca]
     verbs: [get, list, watch, update]
+  {{- if include "seine.egressEnabled" . }}
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [seine-memberlist-keys]
+    verbs: [get, list, watch, update]
+  {{- end }}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]

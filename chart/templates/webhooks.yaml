@@ -22,6 +22,24 @@ webhooks:
         apiVersions: [v1beta1]
         resources: [clusternetworkpolicies, networkpolicies]
         operations: [CREATE, UPDATE]
+  {{- if include "seine.egressEnabled" . }}
+  # It keeps an allocated address when a manifest without one replaces the Egress.
+  - name: mutate.egress.seine.internal
+    clientConfig:
+      service:
+        name: seine
+        namespace: {{ .Release.Namespace | quote }}
+        path: /mutate
+    admissionReviewVersions: [v1]
+    failurePolicy: Fail
+    sideEffects: None
+    timeoutSeconds: 10
+    rules:
+      - apiGroups: [crd.antrea.io]
+        apiVersions: [v1beta1]
+        resources: [egresses]
+        operations: [UPDATE]
+  {{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
@@ -50,3 +68,20 @@ webhooks:
         apiVersions: [v1beta1]
         resources: [tiers]
         operations: [DELETE]
+  # Whatever the gates: with Egress off, the controller refuses what nothing would serve. No
+  # subresource is named, so agents write status while no controller runs.
+  - name: validate.egress.seine.internal
+    clientConfig:
+      service:
+        name: seine
+        namespace: {{ .Release.Namespace | quote }}
+        path: /validate
+    admissionReviewVersions: [v1]
+    failurePolicy: Fail
+    sideEffects: None
+    timeoutSeconds: 10
+    rules:
+      - apiGroups: [crd.antrea.io]
+        apiVersions: [v1beta1]
+        resources: [egresses, externalippools]
+        operations: [CREATE, UPDATE]

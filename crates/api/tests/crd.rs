@@ -5,7 +5,9 @@ use std::path::Path;
 use std::{env, fs};
 
 use seine_api::crd::{self, ClusterGroup, ClusterNetworkPolicy, Group, NetworkPolicy, Tier};
-use seine_api::crd::{Integer, MatchLabels, Phase, PolicyStatus, PortValue};
+use seine_api::crd::{
+    Egress, ExternalIpPool, Integer, MatchLabels, Phase, PolicyStatus, PortValue,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -56,6 +58,8 @@ fn reread(kind: &Value, object: Value) -> Result<Value, serde_json::Error> {
         Some("NetworkPolicy") => through::<NetworkPolicy>(object),
         Some("Tier") => through::<Tier>(object),
         Some("ClusterGroup") => through::<ClusterGroup>(object),
+        Some("Egress") => through::<Egress>(object),
+        Some("ExternalIPPool") => through::<ExternalIpPool>(object),
         _ => through::<Group>(object),
     }
 }
@@ -152,4 +156,9 @@ fn zeros_are_written() {
     let read: PolicyStatus = serde_json::from_value(status.clone()).unwrap();
     assert_eq!(json!(read), status);
     assert_eq!(json!(Tier::default())["spec"], json!({"priority": 0}));
+    assert_eq!(json!(Egress::default())["spec"], json!({"appliedTo": {}}));
+    let pool = json!({"ipRanges": [], "nodeSelector": {}});
+    assert_eq!(json!(ExternalIpPool::default())["spec"], pool);
+    let status = json!({"egressNode": "", "egressIP": "", "conditions": []});
+    assert_eq!(json!(crd::EgressStatus::default()), status);
 }

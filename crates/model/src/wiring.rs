@@ -37,3 +37,6 @@ pub const UNJUDGED_MARK: u32 = 1 << 30;
 /// The bits for the [`crate::EgressMark`] of a packet that the datapath hands to the host, to leave
 /// from that Egress IP. They are zero in all others.
 pub const EGRESS_MARK_MASK: u32 = 0x3ff;
+/// The bit that the host sets on a reply to an Egress IP as it forwards it into the gateway. Such a
+/// packet opens no connection, or the Pod's packets would pass as its replies and miss their exit.
+pub const EGRESS_REPLY_MARK: u32 = 1 << 29;

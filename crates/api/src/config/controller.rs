@@ -22,6 +22,8 @@ pub struct ControllerConfig {
     pub metrics: bool,
     /// The `AntreaPolicy` gate.
     pub antrea_policy: bool,
+    /// The `Egress` gate.
+    pub egress: bool,
     /// At least 10 s.
     pub certificate_lifetime: Duration,
 }
@@ -46,6 +48,7 @@ impl Default for ControllerConfig {
             kubeconfig: None,
             metrics: true,
             antrea_policy: true,
+            egress: true,
             certificate_lifetime: Duration::from_hours(YEAR_IN_HOURS),
         }
     }
@@ -54,7 +57,10 @@ impl Default for ControllerConfig {
 impl Settings for ControllerConfig {
     const FILE: &str = "antrea-controller.conf";
     const KEYS: &[(&str, Key<Self>)] = KEYS;
-    const GATES: &[(&str, GateSetter<Self>)] = &[("AntreaPolicy", |c, on| c.antrea_policy = on)];
+    const GATES: &[(&str, GateSetter<Self>)] = &[
+        ("AntreaPolicy", |c, on| c.antrea_policy = on),
+        ("Egress", |c, on| c.egress = on),
+    ];
 
     fn has_proxy(&self) -> bool {
         false

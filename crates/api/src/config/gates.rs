@@ -8,7 +8,7 @@ use super::scalar::Parsed;
 pub const SECTION: &str = "featureGates";
 
 pub enum Gate {
-    /// Seine has the feature, and the switch. It is among the `Settings::GATES` of one program.
+    /// Seine has the feature, and the switch. It is among the `Settings::GATES` of one program or both.
     Read,
     /// Asks for nothing either way: true is Antrea's default, false turns off what Seine lacks.
     Idle,
@@ -25,6 +25,7 @@ use Gate::{Idle, Locked, Missing, PartOfProxy, Read};
 pub const GATES: &[(&str, Gate)] = &[
     ("AntreaPolicy", Read),
     ("AntreaProxy", Read),
+    ("Egress", Read),
     ("PreferSameTrafficDistribution", Read),
     ("CleanupStaleUDPSvcConntrack", PartOfProxy),
     ("EndpointSlice", Locked),
@@ -32,7 +33,6 @@ pub const GATES: &[(&str, Gate)] = &[
     ("TopologyAwareHints", Locked),
     ("AllBeta", Idle),
     ("AntreaNodeConfig", Idle),
-    ("Egress", Idle),
     ("EgressSeparateSubnet", Idle),
     ("Multicast", Idle),
     ("NetworkPolicyStats", Idle),

@@ -86,12 +86,7 @@ pub fn interface(text: &str) -> Parsed<InterfaceName> {
 }
 
 pub fn cidr(text: &str) -> Parsed<IpNet> {
-    // Other programs read an IPv4 part with a leading zero as octal.
-    let plain = |address: &str| address.parse::<std::net::IpAddr>().is_ok();
-    match (text.split_once('/'), text.parse::<IpNet>()) {
-        (Some((address, _)), Ok(net)) if plain(address) => Ok(net.trunc()),
-        _ => Err(is_not(text, "a CIDR, such as 192.168.0.0/24")),
-    }
+    crate::cidr::parse(text).ok_or_else(|| is_not(text, "a CIDR, such as 192.168.0.0/24"))
 }
 
 pub fn cidr_v4(text: &str) -> Parsed<Ipv4Net> {

@@ -3,7 +3,7 @@
 //! A new feature changes its keys' rows from `Missing…` or `Idle` to `Read`.
 
 use super::error::{lacks, quoted};
-use super::scalar::{self, Parsed, boolean, mode, number, port};
+use super::scalar::{Parsed, boolean, mode, number, port};
 
 /// A file's settings while it is being read.
 pub trait Settings: Default + 'static {
@@ -44,14 +44,13 @@ pub enum Shape {
     Port,
     Text,
     Mode(&'static [&'static str]),
-    Cidrs,
     Texts,
     /// A list of maps with these keys.
     Records(&'static [&'static str]),
 }
 
 use Key::{Idle, MissingGated, MissingSwitch, MissingUnless, Read, ReadEach};
-use Shape::{Bool, Cidrs, Mode, Number, Port, Records, Text, Texts};
+use Shape::{Bool, Mode, Number, Port, Records, Text, Texts};
 
 const JSON: &[&str] = &["application/json"];
 
@@ -69,7 +68,7 @@ impl<D: 'static> Key<D> {
     ];
 
     pub fn is_list(&self) -> bool {
-        matches!(self, ReadEach(_) | Idle(Cidrs | Texts | Records(_)))
+        matches!(self, ReadEach(_) | Idle(Texts | Records(_)))
     }
 
     /// Takes the key's value, or one entry of its list.
@@ -80,7 +79,6 @@ impl<D: 'static> Key<D> {
             Idle(Number) => number(text, 0..=u32::MAX).map(drop),
             Idle(Port) => port(text).map(drop),
             Idle(Mode(names)) => mode(text, names).map(drop),
-            Idle(Cidrs) => scalar::cidr(text).map(drop),
             Idle(Text | Texts | Records(_)) => Ok(()),
             MissingSwitch(feature, off_anyway) => refuse_true(text, feature, off_anyway(draft)),
             MissingGated(feature, gate) => refuse_true(text, feature, closed_gates.contains(gate)),

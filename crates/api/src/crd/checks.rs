@@ -1,9 +1,9 @@
 //! The CEL rules: what the API server refuses by itself. The webhook refuses all of it again.
 //!
 //! Two limits decide what can be here.
-//! - Cost. No list has a bound, so the API server reckons with a million peers or ports. A rule on
-//!   one may take 9 steps, and all rules of a CRD 95, which ClusterNetworkPolicy nearly spends. That
-//!   rules out looking into a peer's selectors or CIDRs, and comparing rule names.
+//! - Cost. No list of a policy has a bound, so the API server reckons with a million peers or ports.
+//!   A rule on one may take 9 steps, and all rules of a CRD 95, which ClusterNetworkPolicy nearly
+//!   spends. That rules out looking into a peer's selectors or CIDRs, and comparing rule names.
 //! - Stored objects. The API server overlooks a broken rule only while the whole list around it is
 //!   unchanged. So a policy's unsupported fields are left to the webhook, or one `fqdn` would freeze
 //!   the other rules.
@@ -183,4 +183,81 @@ pub fn group(schema: &mut Value) {
         || !(self.metadata.name in self.spec.childGroups)",
         "a group cannot be its own child: remove its name from childGroups",
     )["optionalOldSelf"] = true.into();
+}
+
+/// Adds a rule that a stored value need not meet while it stays as it is. Before Kubernetes 1.33,
+/// the API server makes no such allowance for a write of the status.
+fn check_changed(schema: &mut Value, path: &str, rule: &str, message: &str) {
+    let rule = format!("oldSelf.hasValue() && self == oldSelf.value() || ({rule})");
+    check(schema, path, &rule, message)["optionalOldSelf"] = true.into();
+}
+
+fn unsupported(schema: &mut Value, field: &str, unless: &str, instead: &str) {
+    let message = format!("Seine does not support {field} yet: {instead}");
+    check_changed(schema, &format!("spec.{field}"), unless, &message);
+}
+
+const NO_SOURCE: &str = "an unspecified, loopback, link-local, multicast, broadcast or IPv4-mapped \
+    address cannot be a source: use addresses that the Nodes' network routes";
+
+/// Of an address or a CIDR. CEL's functions for addresses need Kubernetes 1.31, so this knows only
+/// the usual spellings.
+fn may_be_source(text: &str) -> String {
+    let v4 = "127|169[.]254|22[4-9]|23[0-9]";
+    let v6 = "::ffff:[0-9]+[.]|fe[89ab][0-9a-f]:|ff[0-9a-f]{2}:";
+    let single = "0[.]0[.]0[.]0|(255[.]){3}255|::1?";
+    format!("!{text}.matches('(?i)^(({single})(/|$)|({v4})[.]|{v6})')")
+}
+
+/// Without a bound, reading an address is over the budget. None is longer.
+fn bound_address(schema: &mut Value, path: &str) {
+    at(schema, path)["maxLength"] = 64.into();
+}
+
+pub fn egress(schema: &mut Value) {
+    let empty = "size(self) == 0";
+    unsupported(schema, "bandwidth", "false", "remove it");
+    unsupported(schema, "egressIPs", empty, "set one address in egressIP");
+    let instead = "name one pool in externalIPPool";
+    unsupported(schema, "externalIPPools", empty, instead);
+    let ways = ["egressIP", "externalIPPool", "egressIPs", "externalIPPools"];
+    let ways = ways.map(|name| format!("has(self.{name}) && size(self.{name}) > 0"));
+    let message = "set egressIP, externalIPPool or both";
+    check_changed(schema, "spec", &ways.join(" || "), message);
+    bound_address(schema, "spec.egressIP");
+    check_changed(schema, "spec.egressIP", &may_be_source("self"), NO_SOURCE);
+}
+
+/// CEL cannot order addresses, so reversed and overlapping ranges are left to the webhook.
+pub fn pool(schema: &mut Value) {
+    let instead = "remove it, and use addresses of the Nodes' own subnet";
+    unsupported(schema, "subnetInfo", "false", instead);
+
+    let fields = ["cidr", "start", "end"];
+    at(schema, "spec.ipRanges")["maxItems"] = 1024.into();
+    for name in fields {
+        bound_address(at(schema, "spec.ipRanges[]"), name);
+    }
+    let mut every_range = |test: &str, message: &str| {
+        let rule = format!("self.all(r, {test})");
+        check_changed(schema, "spec.ipRanges", &rule, message);
+    };
+    every_range(
+        "has(r.cidr) ? !has(r.start) && !has(r.end) : has(r.start) && has(r.end)",
+        "in each range, set either cidr, or both start and end",
+    );
+    let sources = fields.map(|name| {
+        let field = format!("r.{name}");
+        format!("(!has({field}) || {})", may_be_source(&field))
+    });
+    every_range(&sources.join(" && "), NO_SOURCE);
+    every_range(
+        "!has(r.start) || !has(r.end) || r.start.contains(':') == r.end.contains(':')",
+        "start and end are of different IP families: give each family a range of its own",
+    );
+    every_range(
+        "!has(r.cidr) || !r.cidr.matches('^[0-9.]+/3[12]$|/128$')",
+        "this cidr has only network and broadcast addresses, which are never used: \
+        give the range as start and end",
+    );
 }

@@ -5,10 +5,12 @@ use k8s_openapi::Resource;
 use serde_json::{Value, json};
 
 use super::schema::{self, at, omit};
-use super::{ClusterGroup, ClusterNetworkPolicy, Group, NetworkPolicy, Tier, checks};
+use super::{
+    ClusterGroup, ClusterNetworkPolicy, Egress, ExternalIpPool, Group, NetworkPolicy, Tier, checks,
+};
 
 /// As JSON. The chart's `crds` folder holds a copy.
-pub fn definitions() -> [Value; 5] {
+pub fn definitions() -> [Value; 7] {
     [
         definition::<ClusterNetworkPolicy>(
             "Cluster",
@@ -25,6 +27,8 @@ pub fn definitions() -> [Value; 5] {
         definition::<Tier>("Cluster", &["tr"], tier(), tier_columns()),
         definition::<ClusterGroup>("Cluster", &["cg"], cluster_group(), Vec::new()),
         definition::<Group>("Namespaced", &["grp"], group(), Vec::new()),
+        definition::<Egress>("Cluster", &["eg"], egress(), egress_columns()),
+        definition::<ExternalIpPool>("Cluster", &["eip"], pool(), pool_columns()),
     ]
 }
 
@@ -78,6 +82,26 @@ fn tier_columns() -> Vec<Value> {
     vec![
         json!({"name": "Priority", "type": "integer", "jsonPath": ".spec.priority",
             "description": "The lowest comes first."}),
+        age_column(),
+    ]
+}
+
+fn egress_columns() -> Vec<Value> {
+    vec![
+        json!({"name": "EgressIP", "type": "string", "jsonPath": ".status.egressIP",
+            "description": "The address in effect."}),
+        age_column(),
+        json!({"name": "Node", "type": "string", "jsonPath": ".status.egressNode",
+            "description": "The Node that holds it."}),
+    ]
+}
+
+fn pool_columns() -> Vec<Value> {
+    vec![
+        json!({"name": "Total", "type": "integer", "jsonPath": ".status.usage.total",
+            "description": "Addresses in the pool."}),
+        json!({"name": "Used", "type": "integer", "jsonPath": ".status.usage.used",
+            "description": "Those that are allocated."}),
         age_column(),
     ]
 }
@@ -163,5 +187,27 @@ fn group() -> Value {
         *at(selector, "matchExpressions[].values[]") = json!({"type": "string"});
     }
     checks::group(&mut schema);
+    schema
+}
+
+fn egress() -> Value {
+    let mut schema = schema::of::<Egress>();
+    schema["required"] = json!(["spec"]);
+    let beyond = [
+        "group",
+        "serviceAccount",
+        "service",
+        "nodeSelector",
+        "externalEntitySelector",
+    ];
+    omit(&mut schema, "spec.appliedTo", &beyond);
+    checks::egress(&mut schema);
+    schema
+}
+
+fn pool() -> Value {
+    let mut schema = schema::of::<ExternalIpPool>();
+    schema["required"] = json!(["spec"]);
+    checks::pool(&mut schema);
     schema
 }

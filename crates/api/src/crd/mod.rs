@@ -5,10 +5,12 @@
 
 mod checks;
 mod definition;
+mod egress;
 mod group;
 mod json;
 mod peer;
 mod policy;
+mod pool;
 mod resource;
 mod schema;
 mod selector;
@@ -17,13 +19,17 @@ mod tier;
 mod traffic;
 
 pub use definition::definitions;
+pub use egress::{Bandwidth, EgressSpec, EgressStatus};
 pub use group::GroupSpec;
 pub use json::Integer;
 pub use peer::{
     AppliedTo, IpBlock, NamespaceMatch, ObjectReference, Peer, PeerNamespaces, PeerService, Scope,
 };
 pub use policy::{Action, PolicySpec, Rule};
-pub use resource::{ClusterGroup, ClusterNetworkPolicy, Group, NetworkPolicy, Tier};
+pub use pool::{ExternalIpPoolSpec, IpRange, PoolStatus, PoolUsage, SubnetInfo};
+pub use resource::{
+    ClusterGroup, ClusterNetworkPolicy, Egress, ExternalIpPool, Group, NetworkPolicy, Tier,
+};
 pub use selector::{Expression, LabelSelector, MatchLabels, Operator};
 pub use status::{Condition, GroupStatus, Phase, PolicyStatus};
 pub use tier::TierSpec;

@@ -1,4 +1,4 @@
-//! The five kinds, as objects that a client can read and write.
+//! The kinds, as objects that a client can read and write.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use k8s_openapi::{ClusterResourceScope, Metadata, NamespaceResourceScope, Resource};
@@ -7,11 +7,14 @@ use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::json::or_default;
-use super::{GroupSpec, GroupStatus, PolicySpec, PolicyStatus, TierSpec};
+use super::{
+    EgressSpec, EgressStatus, ExternalIpPoolSpec, GroupSpec, GroupStatus, PolicySpec, PolicyStatus,
+    PoolStatus, TierSpec,
+};
 
 // kube's derive needs a type of spec for each kind, and cannot read an object that has no spec.
 macro_rules! resource {
-    ($(#[$doc:meta])* $kind:ident, $plural:literal, $scope:ty, $spec:ty $(, $field:ident: $status:ty)?) => {
+    ($(#[$doc:meta])* $kind:ident, $name:literal, $plural:literal, $scope:ty, $spec:ty $(, $field:ident: $status:ty)?) => {
         $(#[$doc])*
         #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
         pub struct $kind {
@@ -26,7 +29,7 @@ macro_rules! resource {
         impl Resource for $kind {
             const API_VERSION: &'static str = "crd.antrea.io/v1beta1";
             const GROUP: &'static str = "crd.antrea.io";
-            const KIND: &'static str = stringify!($kind);
+            const KIND: &'static str = $name;
             const VERSION: &'static str = "v1beta1";
             const URL_PATH_SEGMENT: &'static str = $plural;
             type Scope = $scope;
@@ -62,22 +65,33 @@ macro_rules! resource {
 
 resource!(
     /// Ordered rules for Pods of any Namespace.
-    ClusterNetworkPolicy, "clusternetworkpolicies", ClusterResourceScope, PolicySpec,
-    status: PolicyStatus
+    ClusterNetworkPolicy, "ClusterNetworkPolicy", "clusternetworkpolicies", ClusterResourceScope,
+    PolicySpec, status: PolicyStatus
 );
 resource!(
     /// Ordered rules for Pods of one Namespace.
-    NetworkPolicy, "networkpolicies", NamespaceResourceScope, PolicySpec, status: PolicyStatus
+    NetworkPolicy, "NetworkPolicy", "networkpolicies", NamespaceResourceScope, PolicySpec,
+    status: PolicyStatus
 );
 resource!(
     /// A layer of policies. All of its rules come before those of the next Tier.
-    Tier, "tiers", ClusterResourceScope, TierSpec
+    Tier, "Tier", "tiers", ClusterResourceScope, TierSpec
 );
 resource!(
     /// A named set of Pods, Nodes or addresses, for use in ClusterNetworkPolicies.
-    ClusterGroup, "clustergroups", ClusterResourceScope, GroupSpec, status: GroupStatus
+    ClusterGroup, "ClusterGroup", "clustergroups", ClusterResourceScope, GroupSpec,
+    status: GroupStatus
 );
 resource!(
     /// A named set of Pods or addresses, for use in the NetworkPolicies of its Namespace.
-    Group, "groups", NamespaceResourceScope, GroupSpec, status: GroupStatus
+    Group, "Group", "groups", NamespaceResourceScope, GroupSpec, status: GroupStatus
+);
+resource!(
+    /// The address from which chosen Pods' connections leave the cluster.
+    Egress, "Egress", "egresses", ClusterResourceScope, EgressSpec, status: EgressStatus
+);
+resource!(
+    /// Addresses for Egresses, and the Nodes that may hold them.
+    ExternalIpPool, "ExternalIPPool", "externalippools", ClusterResourceScope, ExternalIpPoolSpec,
+    status: PoolStatus
 );

@@ -10,7 +10,7 @@ use seine_model::policy::{
     Policy, PolicyId, PolicyKind, PolicyName, Port, PortRange, Rank, Rule, RuleId, Selection,
     Traffic, View,
 };
-use seine_model::{DualStack, Frontend, Protocol};
+use seine_model::{DualStack, Exit, Family, Frontend, Protocol};
 
 use super::{Attachments, Batch, FromAgent, Realization, Report, wire};
 
@@ -226,8 +226,21 @@ fn pod(pod: wire::Pod) -> Result<LocalPod> {
         selection: Selection {
             groups: groups(&pod.groups),
             ports: ports.into_iter().collect(),
+            exits: pod.exits.into_iter().map(exit).collect::<Result<_>>()?,
         },
     })
+}
+
+fn exit(exit: wire::Exit) -> Result<Exit> {
+    use wire::exit::{self as words, Exit as Case};
+    match exit.exit.ok_or(Malformed("a kind of exit"))? {
+        Case::Address(bytes) => address(&bytes).map(Exit::Address),
+        Case::Closed(family) => match narrow(family, "an IP family")? {
+            words::Family::Unspecified => Err(Malformed("an IP family")),
+            words::Family::V4 => Ok(Exit::Closed(Family::V4)),
+            words::Family::V6 => Ok(Exit::Closed(Family::V6)),
+        },
+    }
 }
 
 fn groups(ids: &[u64]) -> Groups {

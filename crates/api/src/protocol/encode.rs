@@ -6,7 +6,7 @@ use seine_model::policy::{
     Action, Delta, Direction, Groups, LocalPod, Member, Peers, PodId, Policy, PolicyId, PolicyKind,
     Port, PortRange, Rank, Rule, Traffic, View,
 };
-use seine_model::{DualStack, Frontend};
+use seine_model::{DualStack, Exit, Family, Frontend};
 
 use super::{Attachments, FromAgent, Report, wire};
 
@@ -224,7 +224,18 @@ fn pod(id: PodId, pod: &LocalPod) -> wire::Pod {
         addresses: addresses(&pod.addresses),
         groups: ids(&pod.selection.groups),
         ports: ports.collect(),
+        exits: pod.selection.exits.iter().map(exit).collect(),
     }
+}
+
+fn exit(exit: Exit) -> wire::Exit {
+    use wire::exit::{self as words, Exit as Case};
+    let case = match exit {
+        Exit::Address(ip) => Case::Address(address(ip)),
+        Exit::Closed(Family::V4) => Case::Closed(words::Family::V4.into()),
+        Exit::Closed(Family::V6) => Case::Closed(words::Family::V6.into()),
+    };
+    wire::Exit { exit: Some(case) }
 }
 
 fn ids(groups: &Groups) -> Vec<u64> {

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use prost::Message;
 use seine_model::policy::*;
-use seine_model::{Frontend, Protocol};
+use seine_model::{Exit, Family, Frontend, Protocol};
 
 use super::*;
 
@@ -109,13 +109,28 @@ fn view() -> View {
                 protocol: Protocol::Tcp,
                 number: 80,
             }]),
+            exits: DualStack::default(),
         },
     };
+    let leaving = |closed, address: &str| {
+        let mut pod = pod.clone();
+        let exits = [
+            Exit::Closed(closed),
+            Exit::Address(address.parse().unwrap()),
+        ];
+        pod.selection.exits = exits.into_iter().collect();
+        pod
+    };
+    let pods = [
+        (PodId(7), leaving(Family::V4, "2001:db8::1")),
+        (PodId(8), leaving(Family::V6, "192.0.2.1")),
+        (PodId(9), pod),
+    ];
     View {
         restricted: true,
         policies: policies.collect(),
         members: members.map(|member| (member, groups(&[3]))).into(),
-        pods: [(PodId(9), pod)].into(),
+        pods: pods.into(),
     }
 }
 
@@ -179,6 +194,21 @@ fn a_rule_from_a_later_release_refuses_its_whole_batch() {
     for edit in edits {
         let mut batch = wire::Batch::from(&view());
         edit(&mut batch.policies[1].rules[1]);
+        assert!(read(batch).is_err());
+    }
+}
+
+#[test]
+fn an_exit_that_cannot_be_read_refuses_its_whole_batch() {
+    use wire::exit::Exit::{Address, Closed};
+    for exit in [
+        None,
+        Some(Closed(0)),
+        Some(Closed(99)),
+        Some(Address(vec![1; 5])),
+    ] {
+        let mut batch = wire::Batch::from(&view());
+        batch.pods[0].exits[0].exit = exit;
         assert!(read(batch).is_err());
     }
 }

@@ -125,17 +125,18 @@ fn the_schema_refuses_a_misspelt_value() {
 fn the_agent_gets_only_the_rights_that_its_config_needs() {
     let read = |resource: &str| json!([[resource], ["list", "watch"]]);
     assert_eq!(
-        render("").agent_rights(),
+        render("featureGates: {Egress: false}").agent_rights(),
         json!([read("nodes"), read("services"), read("endpointslices")])
     );
-    let gate_off = render("featureGates: {AntreaProxy: false}");
+    let gate_off = render("featureGates: {AntreaProxy: false, Egress: false}");
     assert_eq!(gate_off.agent_rights(), json!([read("nodes")]));
     for transport in [
         "transportInterface: eth1",
         "transportInterfaceCIDRs: [198.18.0.0/24]",
     ] {
+        let rest = "antreaProxy: {enable: false}\ntrafficEncapMode: noEncap";
         assert_eq!(
-            render(&format!("{transport}\nantreaProxy: {{enable: false}}")).agent_rights(),
+            render(&format!("{transport}\n{rest}")).agent_rights(),
             json!([read("nodes"), [["nodes/status"], ["patch"]]])
         );
     }

@@ -30,6 +30,7 @@ fn tuned() -> ControllerConfig {
         kubeconfig: None,
         metrics: false,
         antrea_policy: false,
+        egress: false,
         certificate_lifetime: Duration::from_secs(10),
     }
 }
@@ -50,7 +51,7 @@ fn every_key_and_gate_at_its_default_changes_nothing() {
 fn every_working_key_reaches_its_field() {
     let file = "apiPort: 10400\nkubeAPIServerOverride: 198.18.0.10:6443\n\
                 clientConnection: {kubeconfig: /kubeconfig}\nenablePrometheusMetrics: false\n\
-                featureGates: {AntreaPolicy: false}\ncertificateLifetime: 10s";
+                featureGates: {AntreaPolicy: false, Egress: false}\ncertificateLifetime: 10s";
     let kubeconfig = Some("/kubeconfig".into());
     assert_eq!(
         load(file),
@@ -65,7 +66,7 @@ fn every_working_key_reaches_its_field() {
 fn every_working_value_reaches_the_controller() {
     let release = render(
         "controller: {apiPort: 10400, enablePrometheusMetrics: false, certificateLifetime: 10s}\n\
-         kubeAPIServerOverride: 198.18.0.10:6443\nfeatureGates: {AntreaPolicy: false}\n\
+         kubeAPIServerOverride: 198.18.0.10:6443\nfeatureGates: {AntreaPolicy: false, Egress: false}\n\
          tlsMinVersion: VersionTLS13",
     );
     assert_eq!(load(release.controller_config()), tuned());

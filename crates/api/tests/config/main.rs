@@ -4,6 +4,7 @@
 
 mod chart;
 mod controller;
+mod egress;
 mod files;
 mod keys;
 mod release;
@@ -12,9 +13,10 @@ mod workloads;
 use std::time::Duration;
 
 use seine_api::config::{
-    AgentConfig, AuditLogConfig, DatapathConfig, EbpfConfig, PolicyConfig, ProxyConfig, SkipService,
+    AgentConfig, AuditLogConfig, DatapathConfig, EbpfConfig, EgressConfig, PolicyConfig,
+    ProxyConfig, SkipService,
 };
-use seine_model::{Masquerade, Mtu, TransportSelector, Tunnel, TunnelKind};
+use seine_model::{EgressMode, Masquerade, Mtu, TransportSelector, Tunnel, TunnelKind};
 
 const DEFAULTS: &str = include_str!("defaults.conf");
 const TUNED: &str = include_str!("tuned.conf");
@@ -70,6 +72,18 @@ fn tuned() -> AgentConfig {
                 compress: false,
             },
         },
+        egress: Some(EgressConfig {
+            except_cidrs: vec![
+                "198.51.100.0/24".parse().unwrap(),
+                "2001:db8::/32".parse().unwrap(),
+            ],
+            max_ips_per_node: 10,
+            mode: EgressMode {
+                fallback_to_node: true,
+                fully_random_ports: false,
+            },
+            cluster_port: 10361,
+        }),
         service_cidrs: vec![
             "172.20.0.0/16".parse().unwrap(),
             "fd5e:96::/112".parse().unwrap(),

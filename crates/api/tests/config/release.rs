@@ -40,6 +40,15 @@ impl Release {
         self.0.iter().find(is_it).unwrap()
     }
 
+    /// The rules of every Role and ClusterRole, each with its role's name.
+    pub fn all_rules(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.0.iter().flat_map(|object| {
+            let name = object["metadata"]["name"].as_str().unwrap();
+            let rules = object["rules"].as_array().into_iter().flatten();
+            rules.map(move |rule| (name, rule))
+        })
+    }
+
     fn file(&self, name: &str) -> &str {
         self.object("ConfigMap", "seine-config")["data"][name]
             .as_str()

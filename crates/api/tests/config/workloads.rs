@@ -1,5 +1,6 @@
 //! How the chart fits the agent, the controller and the API server together.
 
+use seine_api::egress::KEY_SECRET;
 use seine_api::protocol::{AGENT_ACCOUNT, CA_CONFIG_MAP, SERVICE, TOKEN_AUDIENCE};
 use serde_json::{Value, json};
 
@@ -15,6 +16,8 @@ fn a_change_rolls_only_the_programs_that_it_concerns() {
         ("featureGates: {AntreaProxy: false}", true, false),
         ("controller: {certificateLifetime: 1h}", false, true),
         ("featureGates: {AntreaPolicy: false}", false, true),
+        ("egress: {fallbackToNodeIP: true}", true, false),
+        ("featureGates: {Egress: false}", true, true),
         ("kubeAPIServerOverride: api.example", true, true),
     ] {
         let after = render(values);
@@ -93,7 +96,7 @@ fn the_chart_uses_the_protocols_names() {
 }
 
 #[test]
-fn only_the_ca_is_open_among_secrets_and_config_maps() {
+fn only_the_ca_and_the_gossip_keys_are_open_among_secrets_and_config_maps() {
     let release = render("");
     let names = |rule: &Value, resource: &str| {
         rule["resources"]
@@ -108,6 +111,10 @@ fn only_the_ca_is_open_among_secrets_and_config_maps() {
         ]
         .concat();
         for rule in &rules {
+            if rule["resourceNames"] == json!([KEY_SECRET]) {
+                assert!(account != AGENT_ACCOUNT || rule["verbs"] == json!(["list", "watch"]));
+                continue;
+            }
             assert!(account != AGENT_ACCOUNT || !names(rule, "secrets"));
             if (names(rule, "secrets") || names(rule, "configmaps"))
                 && rule["verbs"] != json!(["create"])
@@ -119,7 +126,7 @@ fn only_the_ca_is_open_among_secrets_and_config_maps() {
 }
 
 #[test]
-fn the_webhooks_fail_closed_and_hold_up_no_deletion_but_a_tiers() {
+fn the_webhooks_fail_closed_and_hold_up_no_status_and_no_deletion_but_a_tiers() {
     let release = render("");
     let mut deletions = Vec::new();
     for kind in [
@@ -134,7 +141,9 @@ fn the_webhooks_fail_closed_and_hold_up_no_deletion_but_a_tiers() {
             assert_eq!(webhook["clientConfig"].get("caBundle"), None);
             for rule in webhook["rules"].as_array().unwrap() {
                 assert_eq!(rule["apiGroups"], json!(["crd.antrea.io"]));
-                if rule["operations"] != json!(["CREATE", "UPDATE"]) {
+                assert!(!rule["resources"].to_string().contains(['/', '*']));
+                let operations = rule["operations"].as_array().unwrap();
+                if operations.iter().any(|it| it != "CREATE" && it != "UPDATE") {
                     deletions.push(&rule["resources"]);
                 }
             }

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use seine_model::{InterfaceName, Masquerade, Mtu, TransportSelector, Tunnel, TunnelKind, wiring};
 
-use super::{AgentConfig, DatapathConfig, EbpfConfig, PolicyConfig, ProxyConfig, keys};
+use super::{
+    AgentConfig, DatapathConfig, EbpfConfig, EgressConfig, PolicyConfig, ProxyConfig, keys,
+};
 use crate::config::table::{GateSetter, Key, Settings};
 
 pub const DEFAULT_API_PORT: u16 = 10350;
@@ -32,6 +34,8 @@ pub struct Draft {
     pub proxy_enabled: bool,
     pub proxy: ProxyConfig,
     pub policy: PolicyConfig,
+    pub egress_gate: bool,
+    pub egress: EgressConfig,
     pub service_cidr_v4: Ipv4Net,
     pub service_cidr_v6: Option<Ipv6Net>,
 }
@@ -60,6 +64,8 @@ impl Default for Draft {
             proxy_enabled: true,
             proxy: ProxyConfig::default(),
             policy: PolicyConfig::default(),
+            egress_gate: true,
+            egress: EgressConfig::default(),
             service_cidr_v4: DEFAULT_SERVICE_CIDR,
             service_cidr_v6: None,
         }
@@ -71,6 +77,7 @@ impl Settings for Draft {
     const KEYS: &[(&str, Key<Self>)] = keys::KEYS;
     const GATES: &[(&str, GateSetter<Self>)] = &[
         ("AntreaProxy", |draft, on| draft.proxy_enabled = on),
+        ("Egress", |draft, on| draft.egress_gate = on),
         ("PreferSameTrafficDistribution", |draft, on| {
             draft.proxy.prefer_same_node = on
         }),
@@ -82,18 +89,27 @@ impl Settings for Draft {
 }
 
 impl Draft {
+    pub fn has_egress(&self) -> bool {
+        self.egress_gate && self.encapsulate
+    }
+
+    pub fn tunnel(&self) -> Option<Tunnel> {
+        self.encapsulate.then_some(Tunnel {
+            kind: self.tunnel_kind,
+            port: self.tunnel_port.unwrap_or(self.tunnel_kind.default_port()),
+            checksum: self.tunnel_checksum,
+        })
+    }
+
     pub fn finish(self) -> AgentConfig {
+        let (tunnel, has_egress) = (self.tunnel(), self.has_egress());
         let cidrs = Some(self.transport_cidrs).filter(|cidrs| !cidrs.is_empty());
         let mut service_cidrs = vec![IpNet::V4(self.service_cidr_v4)];
         service_cidrs.extend(self.service_cidr_v6.map(IpNet::V6));
         AgentConfig {
             datapath: DatapathConfig::Ebpf(self.ebpf),
             gateway: self.gateway,
-            tunnel: self.encapsulate.then_some(Tunnel {
-                kind: self.tunnel_kind,
-                port: self.tunnel_port.unwrap_or(self.tunnel_kind.default_port()),
-                checksum: self.tunnel_checksum,
-            }),
+            tunnel,
             masquerade: self.snat.then_some(self.masquerade),
             default_mtu: self.default_mtu,
             tx_checksum_offload: self.tx_checksum_offload,
@@ -107,6 +123,7 @@ impl Draft {
             metrics: self.metrics,
             proxy: self.proxy_enabled.then_some(self.proxy),
             policy: self.policy,
+            egress: has_egress.then_some(self.egress),
             service_cidrs,
         }
     }

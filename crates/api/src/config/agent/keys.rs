@@ -5,12 +5,12 @@ use std::time::Duration;
 use seine_model::{PodLink, TunnelKind, wiring};
 
 use super::draft::{DEFAULT_API_PORT, Draft};
-use crate::config::error::quoted;
+use crate::config::error::{lacks, quoted};
 use crate::config::scalar::{self, Parsed, boolean, idle_timeout, mode, number, port, positive};
 use crate::config::table::Key::{
     self, Idle, MissingGated, MissingSwitch, MissingUnless, Read, ReadEach,
 };
-use crate::config::table::Shape::{Bool, Cidrs, Mode, Number, Port, Records, Text, Texts};
+use crate::config::table::Shape::{Bool, Mode, Number, Port, Records, Text, Texts};
 use crate::config::table::{add, refusal, set};
 
 const MAX_TABLE: u32 = 1 << 24;
@@ -31,7 +31,7 @@ pub const KEYS: &[(&str, Key<Draft>)] = &[
     ("tunnelPort", Read(|d, v| set(&mut d.tunnel_port, port(v)?))),
     ("tunnelCsum", Read(|d, v| set(&mut d.tunnel_checksum, boolean(v)?))),
     ("noSNAT", Read(|d, v| set(&mut d.snat, !boolean(v)?))),
-    ("snatFullyRandomPorts", Read(|d, v| set(&mut d.masquerade.fully_random_ports, boolean(v)?))),
+    ("snatFullyRandomPorts", Read(random_ports)),
     ("defaultMTU", Read(|d, v| set(&mut d.default_mtu, scalar::mtu(v)?))),
     ("disableTXChecksumOffload", Read(|d, v| set(&mut d.tx_checksum_offload, !boolean(v)?))),
     ("hostGateway", Read(gateway)),
@@ -55,6 +55,14 @@ pub const KEYS: &[(&str, Key<Draft>)] = &[
     ("auditLogging.maxBackups", Read(|d, v| set(&mut d.policy.log.max_backups, positive(v, u32::MAX)?))),
     ("auditLogging.maxAge", Read(|d, v| set(&mut d.policy.log.max_age, positive(v, u32::MAX)?.map(days)))),
     ("auditLogging.compress", Read(|d, v| set(&mut d.policy.log.compress, boolean(v)?))),
+
+    ("egress.exceptCIDRs", ReadEach(|d, v| add(&mut d.egress.except_cidrs, scalar::cidr(v)?))),
+    ("egress.maxEgressIPsPerNode", Read(max_egress_ips)),
+    ("egress.snatFullyRandomPorts", Read(|d, v| set(&mut d.egress.mode.fully_random_ports, boolean(v)?))),
+    ("egress.fallbackToNodeIP", Read(|d, v| set(&mut d.egress.mode.fallback_to_node, boolean(v)?))),
+    ("clusterPort", Read(cluster_port)),
+    ("memberlist.gossipVerifyIncoming", Read(verify_gossip)),
+    ("memberlist.gossipVerifyOutgoing", Read(verify_gossip)),
 
     ("antreaProxy.proxyAll", MissingSwitch("proxying for Nodes and outside clients", |d| !d.proxy_enabled)),
     ("antreaProxy.defaultLoadBalancerMode", MissingUnless("other load balancer modes", &["nat"])),
@@ -91,14 +99,8 @@ pub const KEYS: &[(&str, Key<Draft>)] = &[
     ("antreaProxy.nodePortAddresses", Idle(Texts)),
     ("antreaProxy.disableServiceHealthCheckServer", Idle(Bool)),
     ("antreaProxy.serviceHealthCheckServerBindAddress", Idle(Text)),
-    ("clusterPort", Idle(Port)),
-    ("memberlist.gossipVerifyIncoming", Idle(Bool)),
-    ("memberlist.gossipVerifyOutgoing", Idle(Bool)),
     ("dnsServerOverride", Idle(Text)),
     ("fqdnCacheMinTTL", Idle(Number)),
-    ("egress.exceptCIDRs", Idle(Cidrs)),
-    ("egress.maxEgressIPsPerNode", Idle(Number)),
-    ("egress.snatFullyRandomPorts", Idle(Bool)),
     ("egress.uniqueMACForSubInterfaces", Idle(Bool)),
     ("externalNode.externalNodeNamespace", Idle(Text)),
     ("externalNode.policyBypassRules", Idle(Records(&["direction", "protocol", "cidr", "port"]))),
@@ -173,6 +175,38 @@ fn transport_interface(draft: &mut Draft, text: &str) -> Parsed<()> {
         &mut draft.transport_interface,
         Some(scalar::interface(text)?),
     )
+}
+
+/// It is the default of `egress.snatFullyRandomPorts` too, whose row comes later.
+fn random_ports(draft: &mut Draft, text: &str) -> Parsed<()> {
+    let on = boolean(text)?;
+    draft.egress.mode.fully_random_ports = on;
+    set(&mut draft.masquerade.fully_random_ports, on)
+}
+
+/// 0 is the default, as in Antrea.
+fn max_egress_ips(draft: &mut Draft, text: &str) -> Parsed<()> {
+    match number(text, 0..=u8::MAX)? {
+        0 => Ok(()),
+        count => set(&mut draft.egress.max_ips_per_node, count),
+    }
+}
+
+fn cluster_port(draft: &mut Draft, text: &str) -> Parsed<()> {
+    let port = port(text)?.unwrap_or(draft.egress.cluster_port);
+    if draft.has_egress() && draft.tunnel().is_some_and(|tunnel| tunnel.port == port) {
+        return Err(format!(
+            "UDP port {port} is the tunnel's (see tunnelPort); choose another"
+        ));
+    }
+    set(&mut draft.egress.cluster_port, port)
+}
+
+fn verify_gossip(draft: &mut Draft, text: &str) -> Parsed<()> {
+    match boolean(text)? || !draft.has_egress() {
+        true => Ok(()),
+        false => Err(format!("{}; set it to true", lacks("unencrypted gossip"))),
+    }
 }
 
 /// 0 is the default rate, as in Antrea.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ipnet::IpNet;
-use seine_model::{InterfaceName, Masquerade, Mtu, TransportSelector, Tunnel};
+use seine_model::{EgressMode, InterfaceName, Masquerade, Mtu, TransportSelector, Tunnel};
 
 use self::draft::Draft;
 use super::{ConfigError, reader};
@@ -34,6 +34,8 @@ pub struct AgentConfig {
     /// `None` where Services are left to kube-proxy.
     pub proxy: Option<ProxyConfig>,
     pub policy: PolicyConfig,
+    /// `None` with the `Egress` gate off, and in `noEncap` mode.
+    pub egress: Option<EgressConfig>,
     /// `serviceCIDR` and `serviceCIDRv6`: at most one of each IP family.
     pub service_cidrs: Vec<IpNet>,
 }
@@ -69,6 +71,17 @@ pub struct PolicyConfig {
     /// `packetInRate`: the most packets that are logged in a second. Never 0.
     pub log_rate: u32,
     pub log: AuditLogConfig,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EgressConfig {
+    /// Their host bits are zero.
+    pub except_cidrs: Vec<IpNet>,
+    /// Never 0.
+    pub max_ips_per_node: u8,
+    pub mode: EgressMode,
+    /// The UDP port of the agents' gossip. Never 0.
+    pub cluster_port: u16,
 }
 
 /// When `np.log` is rotated, and what is kept.
@@ -136,6 +149,17 @@ impl Default for PolicyConfig {
             fail_open: false,
             log_rate: 5000,
             log: AuditLogConfig::default(),
+        }
+    }
+}
+
+impl Default for EgressConfig {
+    fn default() -> Self {
+        Self {
+            except_cidrs: Vec::new(),
+            max_ips_per_node: u8::MAX,
+            mode: EgressMode::default(),
+            cluster_port: 10351,
         }
     }
 }
