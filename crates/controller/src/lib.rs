@@ -1,5 +1,6 @@
 //! The controller. It turns the cluster's policies into a view for each Node, streams those to the
-//! agents, and says in each policy's status when it is in force. This file starts its parts.
+//! agents, and says in each policy's status when it is in force. It also gives Egresses their
+//! addresses. This file starts its parts.
 //!
 //! The Lease, the watches and the hub each have a thread, and the port has a pool of them, so that
 //! no amount of computing delays a renewal or an admission review.
@@ -10,6 +11,7 @@ pub mod status;
 
 mod admission;
 mod certificates;
+mod egress;
 mod error;
 mod metrics;
 mod project;
@@ -23,6 +25,7 @@ use std::convert::Infallible;
 use std::thread;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use kube::Client;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use seine_api::config::ControllerConfig;
@@ -31,7 +34,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use crate::admission::Admission;
+use crate::admission::{Admission, Gates};
 use crate::certificates::Renewal;
 use crate::distribution::{Handle, Hub, Streams, TokenReviewer};
 pub use crate::error::Error;
@@ -84,18 +87,16 @@ async fn serve(options: &Options, pool: &tokio::runtime::Handle) -> Result<(), E
     let opening = open_port(options.clone(), handle.clone(), hub.metrics());
     let opened = pool.spawn(opening).await;
     let (client, server, renewal) = opened.map_err(|_| Error::Stopped("port"))??;
-    let tiers = (options.config.antrea_policy).then(|| (client.clone(), seat.leadership()));
+    let tiers =
+        (options.config.antrea_policy).then(|| tiers::keep(client.clone(), seat.leadership()));
+    let key = (options.config.egress)
+        .then(|| egress::key::keep(client.clone(), options.namespace.clone()));
     let port = pool.spawn(async move {
-        let tiers = async {
-            match tiers {
-                Some((client, leadership)) => tiers::keep(client, leadership).await,
-                None => std::future::pending().await,
-            }
-        };
         tokio::select! {
             never = server.run() => never,
             never = renewal.run() => never,
-            never = tiers => never,
+            Some(never) = OptionFuture::from(tiers) => never,
+            Some(never) = OptionFuture::from(key) => never,
         }
     });
 
@@ -144,9 +145,13 @@ async fn open_port(
     let (config, namespace) = (&options.config, &options.namespace);
     let client = connect(config).await?;
     let renewal = Renewal::new(client.clone(), namespace, config.certificate_lifetime);
+    let gates = Gates {
+        antrea_policy: config.antrea_policy,
+        egress: config.egress,
+    };
     let routes = Routes {
         certificate: renewal.certificate(),
-        admission: Admission::new(client.clone(), config.antrea_policy, namespace),
+        admission: Admission::new(client.clone(), gates, namespace),
         streams: Streams::service(hub, TokenReviewer::new(client.clone(), namespace)),
         metrics: config.metrics.then_some(metrics),
     };
@@ -169,7 +174,7 @@ fn spawn_sources(
 ) -> Result<impl Future<Output = Result<Infallible, Error>>, Error> {
     spawn("watch", async move || {
         let client = connect(&config).await?;
-        Ok(sources::run(client, config.antrea_policy, leadership, hub).await)
+        Ok(sources::run(client, &config, leadership, hub).await)
     })
 }
 

@@ -1,4 +1,4 @@
-//! Watches all that policy depends on, and lists it afresh whenever this replica comes to lead.
+//! Watches all that the views depend on, and lists it afresh whenever this replica comes to lead.
 
 use std::cell::RefCell;
 use std::convert::Infallible;
@@ -10,6 +10,7 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::ObjectMeta;
 use kube::runtime::watcher;
 use kube::{Api, Client, Resource};
+use seine_api::config::ControllerConfig;
 use seine_api::crd;
 use seine_kubernetes::{Change, ObjectName, Unreadable, Watch};
 use seine_model::policy::{PolicyKind, PolicyName};
@@ -18,12 +19,12 @@ use serde::de::DeserializeOwned;
 
 use crate::distribution::{Handle, Update};
 use crate::leadership::{Leadership, Term};
-use crate::project;
 use crate::status::{Status, Stored, Subject};
+use crate::{egress, project};
 
 pub async fn run(
     client: Client,
-    antrea_policy: bool,
+    config: &ControllerConfig,
     leadership: Leadership,
     hub: Handle,
 ) -> Infallible {
@@ -34,8 +35,11 @@ pub async fn run(
         listed: RefCell::default(),
     };
     let mut feeds = sources.kubernetes();
-    if antrea_policy {
+    if config.antrea_policy {
         feeds.extend(sources.antrea());
+    }
+    if config.egress {
+        feeds.push(sources.egress());
     }
     select_all(feeds).await.0
 }
@@ -126,6 +130,12 @@ impl Sources {
         ]
     }
 
+    fn egress(&self) -> Feed<'_> {
+        let slot = self.add_slot();
+        let listed = async move |term| self.list_done(slot, term).await;
+        egress::run(&self.client, self.leadership.clone(), &self.hub, listed).boxed_local()
+    }
+
     fn watch<K, P, F>(&self, project: F) -> Watch<K, P, F>
     where
         K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
@@ -143,8 +153,7 @@ impl Sources {
     where
         K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
     {
-        let slot = self.listed.borrow().len();
-        self.listed.borrow_mut().push(None);
+        let slot = self.add_slot();
         let mut leadership = self.leadership.clone();
         let (mut term, mut listing) = (None, Some(None));
         let feed = async move {
@@ -170,6 +179,13 @@ impl Sources {
             }
         };
         feed.boxed_local()
+    }
+
+    /// No agent is served until the feed in this slot has listed.
+    fn add_slot(&self) -> usize {
+        let mut listed = self.listed.borrow_mut();
+        listed.push(None);
+        listed.len() - 1
     }
 
     async fn list_done(&self, slot: usize, term: Option<Term>) {

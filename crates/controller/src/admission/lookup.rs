@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use kube::api::{ListParams, ObjectList};
 use kube::{Client, Resource};
-use seine_api::crd::{ClusterGroup, ClusterNetworkPolicy, Group, NetworkPolicy, Tier, TierSpec};
+use seine_api::crd::{
+    ClusterGroup, ClusterNetworkPolicy, Egress, ExternalIpPool, Group, NetworkPolicy, Tier,
+    TierSpec,
+};
 use seine_model::WriteError;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
@@ -73,6 +76,19 @@ impl Lookup {
                 };
                 let check = |group| question::group_nests(name, added, &group);
                 self.each(path, check).await
+            }
+            Question::AddressFits(claim) => {
+                if claim.pool.is_some() {
+                    let check = |pool| claim.is_within(&pool);
+                    self.each(ExternalIpPool::url_path(&(), None), check)
+                        .await?;
+                }
+                let check = |egress| claim.avoids(&egress);
+                self.each(Egress::url_path(&(), None), check).await
+            }
+            Question::RangesFit(growth) => {
+                let check = |pool| growth.avoids(&pool);
+                self.each(ExternalIpPool::url_path(&(), None), check).await
             }
         }
     }

@@ -5,6 +5,7 @@
 //! Callers are not authenticated, so a refusal names no object but those in the request.
 
 mod defects;
+mod egress;
 mod lookup;
 mod mutation;
 mod question;
@@ -25,6 +26,13 @@ use self::validation::Validator;
 
 type Request = AdmissionRequest<DynamicObject>;
 
+/// A kind whose feature gate is off is refused, since nothing would serve it.
+#[derive(Clone, Copy)]
+pub struct Gates {
+    pub antrea_policy: bool,
+    pub egress: bool,
+}
+
 #[derive(Clone)]
 pub struct Admission {
     validator: Arc<Validator>,
@@ -33,9 +41,9 @@ pub struct Admission {
 
 impl Admission {
     /// `namespace` is the one that Seine is installed in.
-    pub fn new(client: Client, antrea_policy_gate: bool, namespace: &str) -> Self {
+    pub fn new(client: Client, gates: Gates, namespace: &str) -> Self {
         Self {
-            validator: Arc::new(Validator::new(antrea_policy_gate, namespace)),
+            validator: Arc::new(Validator::new(gates, namespace)),
             lookup: Lookup::new(client),
         }
     }

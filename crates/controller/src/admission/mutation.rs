@@ -1,4 +1,4 @@
-//! Fills in a policy's Tier and the names of its rules.
+//! Fills in a policy's Tier and the names of its rules, and keeps an Egress's allocation.
 
 use kube::core::admission::AdmissionResponse;
 use seine_api::crd::PolicySpec;
@@ -6,7 +6,9 @@ use seine_model::policy::Direction;
 use seine_policy::TIER_APPLICATION;
 use serde_json::{Value, json};
 
+use super::egress::keep_allocation;
 use super::{Request, keeps_spec, spec_of};
+use crate::egress::FIELD_MANAGER;
 use crate::project::missing_rule_names;
 
 pub fn respond(request: &Request) -> AdmissionResponse {
@@ -23,12 +25,27 @@ pub fn respond(request: &Request) -> AdmissionResponse {
 
 /// The operations of a JSON patch.
 fn patch(request: &Request) -> Vec<Value> {
-    let is_policy = matches!(
-        &*request.kind.kind,
-        "ClusterNetworkPolicy" | "NetworkPolicy"
-    );
+    match &*request.kind.kind {
+        _ if request.sub_resource.is_some() => Vec::new(),
+        "ClusterNetworkPolicy" | "NetworkPolicy" => policy(request),
+        "Egress" => egress(request),
+        _ => Vec::new(),
+    }
+}
+
+fn egress(request: &Request) -> Vec<Value> {
+    // Not by user name, which a kubeconfig changes: undoing these writes would stop all allocation.
+    let options = request.options.as_ref();
+    let by_allocator = options.is_some_and(|it| it.0["fieldManager"] == FIELD_MANAGER);
+    match (&request.object, &request.old_object) {
+        (Some(new), Some(old)) if !by_allocator => keep_allocation(new, old),
+        _ => Vec::new(),
+    }
+}
+
+fn policy(request: &Request) -> Vec<Value> {
     // An edit of labels or finalizers must not raise the generation.
-    if !is_policy || request.sub_resource.is_some() || keeps_spec(request) {
+    if keeps_spec(request) {
         return Vec::new();
     }
     // The schema is checked after this webhook, and says better what is wrong.

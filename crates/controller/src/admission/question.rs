@@ -6,6 +6,7 @@ use seine_api::crd::{GroupSpec, TierSpec};
 use seine_policy::{DEFAULT_TIERS, Name};
 use serde::Deserialize;
 
+use super::egress::{Claim, Growth};
 use super::refusal::{MAX_TIERS, Refusal};
 use super::validation::default_priority;
 
@@ -25,6 +26,10 @@ pub enum Question {
         name: String,
         added: BTreeSet<String>,
     },
+    /// Is it in its pool, and no other Egress's?
+    AddressFits(Claim),
+    /// Are they no other pool's?
+    RangesFit(Growth),
 }
 
 /// As much of another object as a question needs.
@@ -32,7 +37,7 @@ pub enum Question {
 pub struct Other<S> {
     #[serde(default)]
     metadata: Named,
-    spec: Option<S>,
+    pub spec: Option<S>,
 }
 
 /// Not `ObjectMeta`, of which one that cannot be read would fail every question.
@@ -42,7 +47,7 @@ struct Named {
 }
 
 impl<S> Other<S> {
-    fn name(&self) -> &str {
+    pub fn name(&self) -> &str {
         self.metadata.name.as_deref().unwrap_or_default()
     }
 }

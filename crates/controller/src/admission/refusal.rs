@@ -1,5 +1,7 @@
 //! Why a request is refused, and what to do about it.
 
+use std::net::IpAddr;
+
 use seine_policy::{Defect, Name};
 
 pub const MAX_TIERS: usize = 20;
@@ -12,6 +14,11 @@ pub enum Refusal {
         turn it on in featureGates of antrea-controller.conf"
     )]
     GateOff,
+    #[error(
+        "the Egress feature gate is off, so this would have no effect: turn it on in featureGates \
+        of antrea-controller.conf and antrea-agent.conf, with a trafficEncapMode other than noEncap"
+    )]
+    EgressOff,
     #[error("spec does not fit the CRD's schema: {0}")]
     Unreadable(String),
     #[error("{}", list(.0))]
@@ -50,6 +57,27 @@ pub enum Refusal {
         add the children to that one"
     )]
     HasParent,
+
+    #[error(
+        "spec.ipRanges: they overlap another ExternalIPPool's, first at {0}: \
+        choose addresses that `kubectl get externalippools -o yaml` does not show"
+    )]
+    OverlappingPool(IpAddr),
+    #[error(
+        "spec.ipRanges: a pool cannot shrink, since its addresses may be in use: \
+        keep all that it has, or delete it and create it anew"
+    )]
+    ShrunkPool,
+    #[error(
+        "spec.egressIP: {0} is not an address of ExternalIPPool {1}: \
+        choose one that is, add it to the pool first, or remove this field to get any"
+    )]
+    OutsidePool(IpAddr, Name),
+    #[error(
+        "spec.egressIP: another Egress has {0}: choose one that `kubectl get egresses -o yaml` \
+        does not show, or add these Pods to that Egress"
+    )]
+    TakenAddress(IpAddr),
 
     #[error("cannot check this against the cluster's other objects, so try again: {0}")]
     Unchecked(String),

@@ -8,22 +8,23 @@ use seine_policy::{DEFAULT_TIERS, TIER_APPLICATION};
 use super::defects::refuse_new;
 use super::mutation::named;
 use super::question::Question;
-use super::{Refusal, Request, keeps_spec, spec_of};
+use super::{Gates, Refusal, Request, egress, keeps_spec, spec_of};
+use crate::egress::grant::Grant;
 use crate::project::{group_defects, policy_defects, tier_name};
 
 /// `Ok` with a question admits the request only if the cluster's other objects do too.
 pub type Verdict = Result<Option<Question>, Refusal>;
 
 pub struct Validator {
-    gate: bool,
+    gates: Gates,
     /// The user name of the controller's ServiceAccount.
     controller: String,
 }
 
 impl Validator {
-    pub fn new(gate: bool, namespace: &str) -> Self {
+    pub fn new(gates: Gates, namespace: &str) -> Self {
         Self {
-            gate,
+            gates,
             controller: format!("system:serviceaccount:{namespace}:seine-controller"),
         }
     }
@@ -38,20 +39,25 @@ impl Validator {
         if request.sub_resource.is_some() {
             return Ok(None);
         }
+        let (gate, off) = match kind {
+            "Egress" | "ExternalIPPool" => (self.gates.egress, Refusal::EgressOff),
+            _ => (self.gates.antrea_policy, Refusal::GateOff),
+        };
         if new.is_none() {
-            return match self.gate && kind == "Tier" {
+            return match gate && kind == "Tier" {
                 true => deleted_tier(name),
                 false => Ok(None),
             };
         }
         // A deletion ends with the update that removes the last finalizer.
         let deleting = old.is_some_and(|old| old.metadata.deletion_timestamp.is_some());
-        if keeps_spec(request) && (self.gate || deleting) {
+        if keeps_spec(request) && (gate || deleting) {
             return Ok(None);
         }
-        if !self.gate {
-            return Err(Refusal::GateOff);
+        if !gate {
+            return Err(off);
         }
+        let by_controller = request.user_info.username.as_ref() == Some(&self.controller);
         match kind {
             "ClusterNetworkPolicy" | "NetworkPolicy" => {
                 let (new, old) = specs(request)?;
@@ -59,15 +65,23 @@ impl Validator {
             }
             "Tier" => match specs(request)? {
                 (new, None) => created_tier(name, &new),
-                (new, Some(old)) => {
-                    let user = request.user_info.username.as_ref();
-                    edited_tier(name, &new, &old, user == Some(&self.controller))
-                }
+                (new, Some(old)) => edited_tier(name, &new, &old, by_controller),
             },
             "ClusterGroup" | "Group" => {
                 let (new, old) = specs(request)?;
                 let namespace = request.namespace.clone().filter(|_| kind == "Group");
                 group(namespace, name, &new, old.as_ref())
+            }
+            // Checking each allocation against every Egress would take quadratic time.
+            "Egress" if by_controller => Ok(None),
+            "Egress" => {
+                let (new, old) = specs(request)?;
+                let grant = metadata.and_then(Grant::of).filter(|it| it.automatic);
+                egress::egress(name, &new, old.as_ref(), grant.map(|it| it.address))
+            }
+            "ExternalIPPool" => {
+                let (new, old) = specs(request)?;
+                egress::pool(name, &new, old.as_ref())
             }
             _ => Ok(None),
         }

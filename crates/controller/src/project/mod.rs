@@ -3,16 +3,15 @@
 
 mod block;
 mod cluster;
-mod field;
 mod group;
 mod kubernetes;
 mod peer;
 mod policy;
 mod rule_name;
-mod selector;
-mod shared;
 mod traffic;
 mod unreadable;
+
+use seine_api::project::{field, selector, shared};
 
 pub use cluster::{namespace, node, pod, service, tier};
 pub use group::{cluster_group, group, group_defects};

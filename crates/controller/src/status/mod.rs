@@ -21,6 +21,7 @@ use serde::Serialize;
 
 use self::ledger::Ledger;
 use self::outbox::{Due, Outbox};
+pub(crate) use self::render::{condition, dated};
 pub(crate) use self::writer::write;
 
 /// How long a new leader waits for Nodes to report before it rewrites what it found.

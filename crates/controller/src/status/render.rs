@@ -82,7 +82,7 @@ fn describe(defect: &Defect) -> String {
     format!("{}: {}", defect.field, defect.reason)
 }
 
-fn condition(kind: &str, holds: bool, cause: Option<(&str, String)>) -> Condition {
+pub fn condition(kind: &str, holds: bool, cause: Option<(&str, String)>) -> Condition {
     let (reason, message) = cause.unwrap_or_default();
     Condition {
         type_: kind.to_owned(),
@@ -93,7 +93,12 @@ fn condition(kind: &str, holds: bool, cause: Option<(&str, String)>) -> Conditio
     }
 }
 
-fn dated(mut conditions: Vec<Condition>, stored: &[Condition], now: SystemTime) -> Vec<Condition> {
+/// Keeps the time of each condition whose status is the stored one.
+pub fn dated(
+    mut conditions: Vec<Condition>,
+    stored: &[Condition],
+    now: SystemTime,
+) -> Vec<Condition> {
     for new in &mut conditions {
         let unchanged = stored.iter().find(|old| {
             (&old.type_, &old.status) == (&new.type_, &new.status)

@@ -1,3 +1,5 @@
+mod egress;
+
 use std::collections::BTreeSet;
 
 use seine_api::crd;
@@ -8,6 +10,10 @@ use super::question::{self, Other, Question};
 use super::validation::Verdict;
 use super::*;
 
+const ON: Gates = Gates {
+    antrea_policy: true,
+    egress: true,
+};
 const POLICY: &str = "ClusterNetworkPolicy";
 const APPLIED: &str = "priority: 1, appliedTo: [{podSelector: {}}]";
 
@@ -34,7 +40,7 @@ fn request(kind: &str, name: &str, old: Option<&str>, new: Option<&str>) -> Requ
 }
 
 fn judge(kind: &str, name: &str, old: Option<&str>, new: Option<&str>) -> Verdict {
-    Validator::new(true, "seine").judge(&request(kind, name, old, new))
+    Validator::new(ON, "seine").judge(&request(kind, name, old, new))
 }
 
 fn others<S: DeserializeOwned>(objects: &[(&str, &str)]) -> Vec<Other<S>> {
@@ -182,8 +188,8 @@ fn the_default_tiers_can_be_created_and_the_controller_can_restore_them() {
 
         let mut request = request("Tier", name, Some("priority: 5"), Some(&spec));
         request.user_info.username = Some("system:serviceaccount:seine:seine-controller".into());
-        assert_eq!(Validator::new(true, "seine").judge(&request), Ok(None));
-        let stranger = Validator::new(true, "elsewhere").judge(&request);
+        assert_eq!(Validator::new(ON, "seine").judge(&request), Ok(None));
+        let stranger = Validator::new(ON, "elsewhere").judge(&request);
         assert_eq!(stranger, Err(Refusal::ChangedPriority));
     }
 }
@@ -271,7 +277,13 @@ fn groups_nest_one_level_in_either_order_of_creation() {
 
 #[test]
 fn with_the_gate_off_objects_can_only_go() {
-    let off = Validator::new(false, "seine");
+    let off = Validator::new(
+        Gates {
+            antrea_policy: false,
+            ..ON
+        },
+        "seine",
+    );
     for kind in [POLICY, "NetworkPolicy", "Tier", "ClusterGroup", "Group"] {
         let request = |old, new| request(kind, "application", old, new);
         assert_eq!(off.judge(&request(None, Some(""))), Err(Refusal::GateOff));
