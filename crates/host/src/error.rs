@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use seine_model::{InterfaceName, PodCidr, PodLink, TunnelKind};
+use seine_model::{EgressMark, InterfaceName, PodCidr, PodLink, TunnelKind};
 
 /// Each message is whole: it includes the text of its cause.
 #[derive(Debug, thiserror::Error)]
@@ -47,6 +47,18 @@ pub enum Error {
     Overlap { cidr: PodCidr, other: PodCidr },
     #[error("Pod CIDR {cidr} contains {address}, which is a Node's transport address")]
     CoversTransport { cidr: PodCidr, address: IpAddr },
+
+    #[error("table inet seine has no Egress rules yet, so nothing would be translated")]
+    NoEgressRules,
+    #[error(
+        "{address} is already on {link}, and Seine did not put it there: \
+         remove it, or give the Egress another address or no pool"
+    )]
+    AddressTaken { address: IpAddr, link: String },
+    #[error("mark {mark} still stands for Egress IP {other}")]
+    MarkTaken { mark: EgressMark, other: IpAddr },
+    #[error("link {0} is not Ethernet, so no address can be announced or probed on it")]
+    NotEthernet(InterfaceName),
 
     #[error("{0:?} is not a network namespace")]
     NotANamespace(PathBuf),

@@ -4,9 +4,9 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use nix::errno::Errno;
 
-use crate::Error;
 use crate::error::Context;
 use crate::mode::Mode;
+use crate::{Error, links};
 
 const ETHTOOL_GTXCSUM: u32 = 0x16;
 const ETHTOOL_STXCSUM: u32 = 0x17;
@@ -31,16 +31,8 @@ pub fn ensure_tx_checksum(
 fn ethtool(socket: BorrowedFd<'_>, link: &str, command: u32, data: u32) -> nix::Result<u32> {
     // The layout of `struct ethtool_value`.
     let mut value = [command, data];
-    let mut request = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru {
-            ifru_data: value.as_mut_ptr().cast(),
-        },
-    };
-    let name = link.bytes().take(libc::IFNAMSIZ - 1);
-    for (slot, byte) in request.ifr_name.iter_mut().zip(name) {
-        *slot = byte as libc::c_char;
-    }
+    let mut request = links::ioctl_request(link);
+    request.ifr_ifru.ifru_data = value.as_mut_ptr().cast();
     // SAFETY: both commands touch only `request` and the `ethtool_value` that it points to, and
     // both of those outlive the call.
     let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) };

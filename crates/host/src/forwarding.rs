@@ -7,6 +7,7 @@ use netlink_packet_route::route::RouteProtocol;
 use seine_model::{Family, NodeNetwork};
 
 use crate::Error;
+use crate::egress::is_pool_address;
 use crate::mode::Mode;
 use crate::netlink::Rtnetlink;
 use crate::sysctl::Sysctl;
@@ -28,7 +29,9 @@ fn keep_router_advertisements(netlink: &mut Rtnetlink, mode: Mode) -> Result<(),
     let routes = netlink.routes(Family::V6, Some(RouteProtocol::Ra.into()))?;
     let mut advertised: BTreeSet<u32> = routes.iter().filter_map(|r| r.next_hop.link()).collect();
     let expiring = netlink.addresses(None)?.into_iter().filter(|address| {
-        address.net.addr().is_ipv6() && !address.flags.contains(AddressFlags::Permanent)
+        address.net.addr().is_ipv6()
+            && !address.flags.contains(AddressFlags::Permanent)
+            && !is_pool_address(address)
     });
     advertised.extend(expiring.map(|address| address.link));
 

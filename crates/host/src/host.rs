@@ -4,19 +4,21 @@ use std::sync::Arc;
 
 use seine_model::{DesiredState, Failure, Kind, PodLink, RowKey, WriteError, Writer};
 
+use crate::egress::Egress;
 use crate::firewall::{self, Nftables, Table};
 use crate::mode::Mode;
 use crate::netlink::Rtnetlink;
 use crate::netns::Netns;
 use crate::{Error, forwarding, gateway, peers, pod, tunnel};
 
-/// Makes the Node's links, routes, sysctls and firewall match the Node, Peer and Pod rows.
+/// Makes the Node's links, routes, sysctls and firewall match the Node, Peer, Egress and Pod rows.
 #[derive(Debug)]
 pub struct Host {
     netns: Arc<Netns>,
     netlink: Rtnetlink,
     nftables: Nftables,
     table: Table,
+    egress: Egress,
 }
 
 impl Host {
@@ -27,6 +29,7 @@ impl Host {
             netlink: Rtnetlink::open()?,
             nftables: Nftables::open()?,
             table: Table::open()?,
+            egress: Egress::default(),
         })
     }
 
@@ -42,6 +45,10 @@ impl Host {
         // If the links cannot be had, the firewall stays as it is, to suit the ones that are there.
         gateway::ensure(&mut self.netlink, mode, node)?;
         tunnel::ensure(&mut self.netlink, mode, node)?;
+        if mode == Mode::Write && node.egress.is_none() {
+            // No pool address may outlast the rules that translate to it and filter it.
+            self.egress.remove_addresses(&mut self.netlink)?;
+        }
         // The table comes after iptables because the monitor takes a new table as the sign that the
         // whole firewall was written. It is needed even if iptables fails.
         let accepted = firewall::ensure_forward_accepts(&mut self.nftables, mode, node);
@@ -62,7 +69,7 @@ impl Host {
 
     fn write(&mut self, state: &DesiredState, rows: &[RowKey]) -> Vec<Failure> {
         let mut failures = Vec::new();
-        let mut cidrs = Vec::new();
+        let (mut cidrs, mut egress_ips) = (Vec::new(), Vec::new());
         for &row in rows {
             let written = match row {
                 RowKey::Node => self.ensure_node(Mode::Write, state),
@@ -71,7 +78,15 @@ impl Host {
                     cidrs.push(cidr);
                     continue;
                 }
-                RowKey::Member(_) | RowKey::Policy(_) | RowKey::Subject(_) | RowKey::Service(_) => {
+                RowKey::EgressIp(address) => {
+                    egress_ips.push(address);
+                    continue;
+                }
+                RowKey::Exemption(_)
+                | RowKey::Member(_)
+                | RowKey::Policy(_)
+                | RowKey::Subject(_)
+                | RowKey::Service(_) => {
                     continue;
                 }
             };
@@ -84,6 +99,13 @@ impl Host {
                 Err(error) => failures.extend(cidrs.iter().map(|cidr| fail(*cidr, &error))),
             }
         }
+        let errors = self
+            .egress
+            .apply(&mut self.netlink, &mut self.table, state, &egress_ips);
+        failures.extend(errors.into_iter().map(|(address, error)| Failure {
+            row: RowKey::EgressIp(address),
+            error,
+        }));
         failures
     }
 
@@ -100,6 +122,12 @@ impl Host {
             Kind::Peer => {
                 let dirty = peers::resync(&mut self.netlink, &mut self.table, state)?;
                 dirty.into_iter().map(RowKey::Peer).collect()
+            }
+            Kind::Egress => {
+                let dirty = self
+                    .egress
+                    .resync(&mut self.netlink, &mut self.table, state)?;
+                dirty.into_iter().map(RowKey::EgressIp).collect()
             }
             Kind::Pod => {
                 let links = pod::list(&mut self.netlink)?.into_keys();

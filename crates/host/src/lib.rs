@@ -1,8 +1,10 @@
 //! The Node's own network stack: links, routes, sysctls and the firewall.
 //!
-//! [`Host`] writes, [`Observer`] reads, and [`Monitor`] says when to look again. Each works in the
-//! network namespace of the thread that opened it, whichever thread uses it later.
+//! [`Host`] writes, [`Observer`] reads, and [`Monitor`] says when to look again. [`Neighbours`]
+//! speaks ARP and neighbour discovery for Egress IPs. Each works in the network namespace of the
+//! thread that opened it, whichever thread uses it later.
 
+mod egress;
 mod error;
 mod ethtool;
 mod firewall;
@@ -12,6 +14,7 @@ mod host;
 mod links;
 mod mode;
 mod monitor;
+mod neighbours;
 mod netlink;
 mod netns;
 mod observer;
@@ -22,7 +25,9 @@ mod sysctl;
 mod transport;
 mod tunnel;
 
+pub use egress::{FoundEgressIp, FoundLease};
 pub use error::Error;
 pub use host::Host;
 pub use monitor::{Drift, Monitor};
+pub use neighbours::{Answer, Neighbours};
 pub use observer::Observer;

@@ -33,6 +33,17 @@ pub fn describe(name: &str, mac: MacAddr, mtu: u32) -> Vec<LinkAttribute> {
     ]
 }
 
+/// Names a link to an ioctl. All else in it is zero.
+pub fn ioctl_request(link: &str) -> libc::ifreq {
+    // SAFETY: it holds only integers and raw pointers, for which zero is a value.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    let name = link.bytes().take(libc::IFNAMSIZ - 1);
+    for (slot, byte) in request.ifr_name.iter_mut().zip(name) {
+        *slot = byte as libc::c_char;
+    }
+    request
+}
+
 pub fn ensure_mac_and_mtu(
     netlink: &mut Rtnetlink,
     mode: Mode,

@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use seine_model::{Kind, PodLink};
 
+use crate::egress::is_pool_address;
 use crate::error::Context;
 use crate::firewall::Watch;
 use crate::netlink::{Address, Link, NextHop, Route, Socket, messages};
@@ -29,6 +30,10 @@ const GROUPS: [u32; 5] = [
 const QUIET: Duration = Duration::from_millis(100);
 const LONGEST_BURST: Duration = Duration::from_secs(1);
 const FIREWALL_POLL: Duration = Duration::from_secs(2);
+/// While the Node holds an Egress IP. A stuck connection passes nothing until it is reported.
+const STUCK_POLL: Duration = Duration::from_millis(200);
+/// Limits the work that a Pod can cause by sending invalid packets.
+const STUCK_PAUSE: Duration = Duration::from_secs(1);
 /// For what sends no event, such as a change to a sysctl or an offload.
 const BACKSTOP: Duration = Duration::from_secs(60);
 
@@ -39,19 +44,31 @@ pub struct Drift {
     pub kinds: Vec<Kind>,
     /// Links or addresses changed, so the transport may have.
     pub transport: bool,
+    /// [`crate::Observer::addresses`] may have changed.
+    pub addresses: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Suspect {
     Rows(Kind),
     Transport,
+    Addresses,
 }
 
 const ROUTES: &[Suspect] = &[Suspect::Rows(Kind::Node), Suspect::Rows(Kind::Peer)];
 /// IPv4 routes vanish with their link or address, and send no event of their own.
 const LINKS: &[Suspect] = &[ROUTES[0], ROUTES[1], Suspect::Transport];
 const PODS: &[Suspect] = &[Suspect::Rows(Kind::Pod)];
-const EVERYTHING: &[Suspect] = &[ROUTES[0], ROUTES[1], PODS[0], Suspect::Transport];
+const EGRESS: &[Suspect] = &[Suspect::Rows(Kind::Egress)];
+const ADDRESSES: &[Suspect] = &[LINKS[0], LINKS[1], LINKS[2], EGRESS[0], Suspect::Addresses];
+const EVERYTHING: &[Suspect] = &[
+    LINKS[0],
+    LINKS[1],
+    LINKS[2],
+    EGRESS[0],
+    PODS[0],
+    Suspect::Addresses,
+];
 
 /// Reports what changes after it is opened, so open it before the first write.
 #[derive(Debug)]
@@ -60,6 +77,7 @@ pub struct Monitor {
     events: Socket,
     firewall: Watch,
     next_poll: Instant,
+    next_stuck_poll: Instant,
     next_backstop: Instant,
     suspects: BTreeSet<Suspect>,
 }
@@ -75,6 +93,7 @@ impl Monitor {
             events,
             firewall: Watch::open()?,
             next_poll: Instant::now() + FIREWALL_POLL,
+            next_stuck_poll: Instant::now(),
             next_backstop: Instant::now() + BACKSTOP,
             suspects: BTreeSet::new(),
         })
@@ -87,7 +106,10 @@ impl Monitor {
             if !self.suspects.is_empty() {
                 break;
             }
-            self.listen(self.next_poll)?;
+            self.listen(match self.firewall.holds_egress_ips() {
+                true => self.next_poll.min(self.next_stuck_poll),
+                false => self.next_poll,
+            })?;
         }
         let limit = Instant::now() + LONGEST_BURST;
         while self.listen(limit.min(Instant::now() + QUIET))? {}
@@ -97,6 +119,7 @@ impl Monitor {
             match suspect {
                 Suspect::Rows(kind) => drift.kinds.push(kind),
                 Suspect::Transport => drift.transport = true,
+                Suspect::Addresses => drift.addresses = true,
             }
         }
         Ok(drift)
@@ -112,6 +135,13 @@ impl Monitor {
             self.next_poll = now + FIREWALL_POLL;
             let kinds = self.netns.run(|| self.firewall.poll())?;
             self.suspects.extend(kinds.into_iter().map(Suspect::Rows));
+        }
+        if now >= self.next_stuck_poll && self.firewall.holds_egress_ips() {
+            self.next_stuck_poll = now + STUCK_POLL;
+            if self.firewall.has_stuck_connections()? {
+                self.next_stuck_poll = now + STUCK_PAUSE;
+                self.suspects.extend(EGRESS);
+            }
         }
         Ok(())
     }
@@ -151,8 +181,11 @@ fn suspects_of(event: &NetlinkBuffer<&[u8]>) -> &'static [Suspect] {
                 None => LINKS,
             }
         }
-        libc::RTM_NEWADDR | libc::RTM_DELADDR => match Address::parse(payload) {
-            Some(address) if !address.is_link_local() => LINKS,
+        kind @ (libc::RTM_NEWADDR | libc::RTM_DELADDR) => match Address::parse(payload) {
+            // Every renewal is announced as a new address.
+            Some(address) if is_pool_address(&address) && kind == libc::RTM_NEWADDR => &[],
+            Some(address) if is_pool_address(&address) => EGRESS,
+            Some(address) if !address.is_link_local() => ADDRESSES,
             _ => &[],
         },
         libc::RTM_NEWROUTE | libc::RTM_DELROUTE => match Route::parse(payload) {

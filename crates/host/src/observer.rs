@@ -1,13 +1,16 @@
 //! Questions about the Node's stack, which any thread may ask while the reconcile loop writes.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use seine_model::{DualStack, PodLink, Sandbox, Transport, TransportSelector};
+use ipnet::IpNet;
+use seine_model::{DualStack, InterfaceName, PodLink, Sandbox, Transport, TransportSelector};
 
+use crate::firewall::Nftables;
 use crate::netlink::Rtnetlink;
 use crate::netns::Netns;
-use crate::{Error, pod, transport};
+use crate::{Error, FoundEgressIp, egress, pod, transport};
 
 /// Reads, and never writes. Its methods block.
 #[derive(Clone, Debug)]
@@ -24,6 +27,23 @@ impl Observer {
     /// Node addresses that no link holds are left out of the result.
     pub fn transport(&self, selector: &TransportSelector) -> Result<Transport, Error> {
         transport::find(&mut self.netlink()?, selector)
+    }
+
+    /// The Node's own addresses: not pool addresses, not those of Seine's links, and none that is
+    /// link-local, loopback or tentative.
+    pub fn addresses(&self) -> Result<BTreeSet<IpAddr>, Error> {
+        transport::usable_addresses(&mut self.netlink()?)
+    }
+
+    /// The subnets of a link's addresses, without link-local ones and single hosts. Empty if there
+    /// is no such link.
+    pub fn subnets(&self, interface: &InterfaceName) -> Result<Vec<IpNet>, Error> {
+        transport::subnets(&mut self.netlink()?, interface)
+    }
+
+    /// The Egress IPs that the kernel holds or translates to. `None` if Seine has no table.
+    pub fn egress(&self) -> Result<Option<BTreeMap<IpAddr, FoundEgressIp>>, Error> {
+        egress::find(&mut self.netlink()?, &mut self.netns.run(Nftables::open)?)
     }
 
     /// The complete Pod links, with the addresses that they were made with.

@@ -7,7 +7,7 @@ use seine_model::{Family, NodeNetwork, Peer, PodCidr};
 use crate::Error;
 use crate::netlink::{NextHop, Route, Rtnetlink};
 
-/// Marks our routes. No routing daemon has registered this number.
+/// Marks our routes and pool addresses. No routing daemon has registered this number.
 pub const PROTOCOL: u8 = 94;
 
 const NEXT_HOP_V4: Ipv4Addr = Ipv4Addr::new(169, 254, 94, 1);

@@ -1,12 +1,14 @@
 //! Finds the link and addresses that carry traffic between Nodes.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use netlink_packet_route::address::AddressFlags;
 use seine_model::wiring::GATEWAY_MAC;
-use seine_model::{DualStack, Family, Mtu, Transport, TransportSelector};
+use seine_model::{DualStack, Family, InterfaceName, Mtu, Transport, TransportSelector};
 
+use crate::egress::is_pool_address;
 use crate::netlink::{Address, Link, Rtnetlink};
 use crate::{Error, links};
 
@@ -56,6 +58,24 @@ pub fn find(netlink: &mut Rtnetlink, selector: &TransportSelector) -> Result<Tra
     })
 }
 
+/// Every address that could be chosen.
+pub fn usable_addresses(netlink: &mut Rtnetlink) -> Result<BTreeSet<IpAddr>, Error> {
+    let candidates = candidates(netlink)?.into_iter();
+    Ok(candidates
+        .flat_map(|candidate| candidate.addresses)
+        .collect())
+}
+
+pub fn subnets(netlink: &mut Rtnetlink, interface: &InterfaceName) -> Result<Vec<IpNet>, Error> {
+    let Some(link) = netlink.link(interface.as_str())? else {
+        return Ok(Vec::new());
+    };
+    let mut addresses = netlink.addresses(Some(link.index))?;
+    addresses.retain(|a| !a.is_link_local() && a.net.prefix_len() < a.net.max_prefix_len());
+    let subnets: BTreeSet<_> = addresses.iter().map(|a| a.net.trunc()).collect();
+    Ok(subnets.into_iter().collect())
+}
+
 fn is_ours(link: &Link) -> bool {
     links::is_switch_side(&link.name) || link.mac == Some(GATEWAY_MAC)
 }
@@ -68,6 +88,7 @@ fn candidates(netlink: &mut Rtnetlink) -> Result<Vec<Candidate>, Error> {
         !address.is_link_local()
             && !address.net.addr().is_loopback()
             && !address.flags.intersects(unproven)
+            && !is_pool_address(address)
     });
     // Deprecated, temporary and single-host addresses tend to come and go.
     addresses.sort_by_key(|Address { net, flags, .. }| {

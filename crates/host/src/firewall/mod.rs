@@ -3,6 +3,11 @@
 //! Writes go through the `nft` and `iptables` programs. Reads go straight to the kernel and ask
 //! only for what is ours, so they stay cheap beside a kube-proxy with thousands of Services.
 
+mod chains;
+mod egress_chains;
+mod egress_sets;
+mod egress_stuck;
+mod egress_table;
 mod forward;
 mod legacy;
 mod nftables;
@@ -11,7 +16,10 @@ mod program;
 mod script;
 mod table;
 mod watch;
+mod words;
 
+pub use egress_sets::{Entries, Entry, Holding, mark_of_zone};
+pub use egress_table::read_egress;
 pub use forward::ensure_forward_accepts;
 pub use nftables::Nftables;
 pub use table::Table;

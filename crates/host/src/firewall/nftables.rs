@@ -21,6 +21,7 @@ const NFTA_SET_NAME: u16 = 2;
 const NFTA_SET_ELEM_LIST_SET: u16 = 2;
 const NFTA_SET_ELEM_LIST_ELEMENTS: u16 = 3;
 const NFTA_SET_ELEM_KEY: u16 = 1;
+const NFTA_SET_ELEM_DATA: u16 = 2;
 const NFTA_SET_ELEM_FLAGS: u16 = 3;
 const NFTA_DATA_VALUE: u16 = 1;
 const NFTA_GEN_ID: u16 = 1;
@@ -56,6 +57,8 @@ pub struct Element {
     pub key: Vec<u8>,
     /// The key is the first value after an interval.
     pub ends_interval: bool,
+    /// Empty, unless it is a map's.
+    pub value: Vec<u8>,
 }
 
 #[derive(Debug)]
@@ -91,6 +94,10 @@ impl Nftables {
             chains: chains.filter_map(|chain| Chain::parse(chain)).collect(),
             rules: self.rules(table, None)?,
         })
+    }
+
+    pub fn has_table(&mut self, table: TableId) -> Result<bool, Error> {
+        Ok(self.get(libc::NFT_MSG_GETTABLE, table, None)?.is_some())
     }
 
     pub fn chain(&mut self, table: TableId, name: &str) -> Result<Option<Chain>, Error> {
@@ -160,10 +167,11 @@ impl Chain {
 
 impl Element {
     fn parse(item: &[u8]) -> Option<Self> {
-        let key = attribute(attribute(item, 0, NFTA_SET_ELEM_KEY)?, 0, NFTA_DATA_VALUE)?;
+        let data = |kind| attribute(attribute(item, 0, kind)?, 0, NFTA_DATA_VALUE);
         let flags = number(item, 0, NFTA_SET_ELEM_FLAGS).unwrap_or(0);
         Some(Self {
-            key: key.to_vec(),
+            key: data(NFTA_SET_ELEM_KEY)?.to_vec(),
+            value: data(NFTA_SET_ELEM_DATA).unwrap_or_default().to_vec(),
             ends_interval: flags & NFT_SET_ELEM_INTERVAL_END != 0,
         })
     }

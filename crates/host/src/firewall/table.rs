@@ -7,10 +7,14 @@ use ipnet::IpNet;
 use netlink_packet_core::parse_ip;
 use seine_model::{Family, NodeNetwork, Peer, PodCidr};
 
+use super::chains::{self, Chain};
+use super::egress_sets::Set;
+use super::egress_table::Record;
 use super::nftables::{Element, Layout, Nftables, TableId};
 use super::peer_sets::{Change, Elements, PeerSets};
 use super::program;
-use super::script::{self, Chain, Script, words};
+use super::script::Script;
+use super::words::words;
 use crate::Error;
 use crate::mode::Mode;
 
@@ -21,12 +25,14 @@ pub const SEINE: TableId = TableId {
 
 #[derive(Debug)]
 pub struct Table {
-    nftables: Nftables,
+    pub(super) nftables: Nftables,
     /// The chains last written, and what the kernel made of them.
     written: Option<(Vec<Chain>, Layout)>,
     peers: PeerSets,
     /// Unset until `peers` has been read from the kernel, and again after a failed write.
     peers_are_current: bool,
+    /// Unset until the Egress sets have been read from the kernel.
+    pub(super) egress: Option<Record>,
 }
 
 /// What the peer sets hold.
@@ -44,18 +50,20 @@ impl Table {
             written: None,
             peers: PeerSets::default(),
             peers_are_current: false,
+            egress: None,
         })
     }
 
     /// Keeps the peer sets' elements, because the Node row is written before peers are in sync.
     /// Only if a set is gone do the `known` peers go in, so that no rule ever sees it empty.
+    /// The Egress sets likewise keep their elements, or get back those last written.
     pub fn ensure(
         &mut self,
         mode: Mode,
         node: &NodeNetwork,
         known: impl Iterator<Item = (PodCidr, Peer)>,
     ) -> Result<(), Error> {
-        let chains = script::chains(node);
+        let chains = chains::chains(node);
         let layout = self.nftables.layout(SEINE)?;
         if !matches!(&self.written, Some((c, l)) if *c == chains && *l == layout) {
             mode.change("table inet seine")?;
@@ -66,7 +74,9 @@ impl Table {
 
         let mut sets = Family::ALL.map(words).into_iter();
         let has = |set: &str| layout.sets.iter().any(|name| name == set);
-        let whole = !layout.dormant && sets.all(|w| has(w.peer_cidrs) && has(w.peer_nodes));
+        let whole = !layout.dormant
+            && sets.all(|w| has(w.peer_cidrs) && has(w.peer_nodes) && has(w.egress_stuck))
+            && Set::ALL.into_iter().all(|set| has(set.name()));
         let refilled = whole
             && self
                 .refill(&chains, &layout)
@@ -113,6 +123,7 @@ impl Table {
         let mut script = Script::default();
         script.delete_table();
         script.fill_table(chains);
+        self.restore_egress(&mut script)?;
         self.commit_peers(script, &peers.change_from(&Elements::default()))?;
         self.peers = peers;
         self.peers_are_current = true;
@@ -199,7 +210,7 @@ impl Table {
     }
 }
 
-fn commit(script: &Script) -> Result<(), Error> {
+pub(super) fn commit(script: &Script) -> Result<(), Error> {
     program::run("nft", &["-f", "-"], script.text())
 }
 

@@ -5,10 +5,12 @@
 
 use seine_model::{Family, Kind};
 
+use super::egress_sets::Set;
+use super::egress_stuck::read_stuck;
 use super::forward::{Backend, Forward};
 use super::nftables::{Element, Layout, Nftables};
-use super::script::{REVISION, words};
 use super::table::SEINE;
+use super::words::{EGRESS_REVISION, EGRESS_ZONES, REVISION, words};
 use crate::Error;
 
 #[derive(Debug)]
@@ -24,7 +26,9 @@ pub struct Watch {
 struct Snapshot {
     layout: Layout,
     forward: Vec<Forward>,
-    elements: Vec<Vec<Element>>,
+    peers: Vec<Vec<Element>>,
+    egress: Vec<Vec<Element>>,
+    holds_egress_ips: bool,
 }
 
 impl Watch {
@@ -42,7 +46,7 @@ impl Watch {
     /// The kinds of row whose part of the firewall has changed since the last call.
     pub fn poll(&mut self) -> Result<Vec<Kind>, Error> {
         let legacy = self.forward(Backend::Legacy)?;
-        let (mut node, mut peers) = (legacy != self.legacy, false);
+        let (mut node, mut peers, mut egress) = (legacy != self.legacy, false, false);
         let generation = Some(self.nftables.generation()?);
         if generation != self.generation {
             let now = self.snapshot()?;
@@ -50,13 +54,28 @@ impl Watch {
             node |= now.layout.rules.is_empty()
                 || now.layout != self.seen.layout
                 || now.forward != self.seen.forward;
-            peers = now.elements != self.seen.elements;
+            peers = now.peers != self.seen.peers;
+            egress = now.egress != self.seen.egress;
             self.seen = now;
         }
         self.generation = generation;
         self.legacy = legacy;
-        let kinds = [node.then_some(Kind::Node), peers.then_some(Kind::Peer)];
+        let kinds = [
+            node.then_some(Kind::Node),
+            peers.then_some(Kind::Peer),
+            egress.then_some(Kind::Egress),
+        ];
         Ok(kinds.into_iter().flatten().collect())
+    }
+
+    /// As of the last poll.
+    pub fn holds_egress_ips(&self) -> bool {
+        self.seen.holds_egress_ips
+    }
+
+    /// Packets fill these sets, so the generation says nothing about them.
+    pub fn has_stuck_connections(&mut self) -> Result<bool, Error> {
+        Ok(!read_stuck(&mut self.nftables)?.is_empty())
     }
 
     fn snapshot(&mut self) -> Result<Snapshot, Error> {
@@ -65,11 +84,17 @@ impl Watch {
         Ok(Snapshot {
             layout: self.nftables.layout(SEINE)?,
             forward: self.forward(Backend::Nft)?,
-            elements: sets
-                .chain([REVISION])
-                .map(|set| self.nftables.elements(SEINE, set))
-                .collect::<Result<_, _>>()?,
+            peers: self.elements(sets.chain([REVISION]))?,
+            egress: self.elements(Set::ALL.map(Set::name).into_iter().chain([EGRESS_REVISION]))?,
+            holds_egress_ips: !self.nftables.elements(SEINE, EGRESS_ZONES)?.is_empty(),
         })
+    }
+
+    fn elements(
+        &mut self,
+        sets: impl Iterator<Item = &'static str>,
+    ) -> Result<Vec<Vec<Element>>, Error> {
+        sets.map(|set| self.nftables.elements(SEINE, set)).collect()
     }
 
     fn forward(&mut self, backend: Backend) -> Result<Vec<Forward>, Error> {

@@ -1,9 +1,10 @@
-//! Blocking netlink, and the few facts about links, addresses and routes that Seine reads.
+//! Blocking netlink, and the few facts about links, addresses, routes and connections that Seine reads.
 //!
 //! Replies are decoded attribute by attribute, so that something new or odd about a link or route
 //! that is not ours cannot fail a whole dump.
 
 mod address;
+mod conntrack;
 mod link;
 mod route;
 mod socket;
@@ -14,7 +15,8 @@ use netlink_packet_core::Emitable;
 use netlink_packet_route::AddressFamily;
 use seine_model::Family;
 
-pub use address::Address;
+pub use address::{Address, Lifetime};
+pub use conntrack::{TcpConnection, forget_translated, waive_windows};
 pub use link::{Device, Link};
 pub use route::{NextHop, Route};
 pub use socket::{Fault, Socket, attribute, attributes, encode, messages};

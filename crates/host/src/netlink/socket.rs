@@ -83,13 +83,23 @@ impl Socket {
 
     /// Returns the payload of the reply, for the requests that have one.
     pub fn request(&mut self, kind: u16, flags: u16, payload: &[u8]) -> Result<Vec<u8>, Fault> {
-        let mut answer = self.exchange(kind, flags | NLM_F_ACK, payload)?;
+        let mut answer = self.exchange(kind, flags | NLM_F_ACK, payload, |_| true)?;
         Ok(answer.payloads.pop().unwrap_or_default())
     }
 
     pub fn dump(&mut self, kind: u16, payload: &[u8]) -> Result<Vec<Vec<u8>>, Fault> {
+        self.dump_where(kind, payload, |_| true)
+    }
+
+    /// For lists that may be too long to keep whole.
+    pub fn dump_where(
+        &mut self,
+        kind: u16,
+        payload: &[u8],
+        keep: impl Fn(&[u8]) -> bool,
+    ) -> Result<Vec<Vec<u8>>, Fault> {
         for _ in 0..DUMP_ATTEMPTS {
-            let answer = self.exchange(kind, NLM_F_DUMP, payload)?;
+            let answer = self.exchange(kind, NLM_F_DUMP, payload, &keep)?;
             if !answer.interrupted {
                 return Ok(answer.payloads);
             }
@@ -119,7 +129,13 @@ impl Socket {
         }
     }
 
-    fn exchange(&mut self, kind: u16, flags: u16, payload: &[u8]) -> Result<Answer, Fault> {
+    fn exchange(
+        &mut self,
+        kind: u16,
+        flags: u16,
+        payload: &[u8],
+        keep: impl Fn(&[u8]) -> bool,
+    ) -> Result<Answer, Fault> {
         self.sequence = self.sequence.wrapping_add(1);
         let sequence = self.sequence;
         let mut request = [&[0; HEADER], payload].concat();
@@ -150,7 +166,10 @@ impl Socket {
                 answer.interrupted |= message.flags() & NLM_F_DUMP_INTR != 0;
                 match message.message_type() {
                     NLMSG_DONE | NLMSG_ERROR => return verdict(&message).map(|()| answer),
-                    _ => answer.payloads.push(message.payload().to_vec()),
+                    _ if keep(message.payload()) => {
+                        answer.payloads.push(message.payload().to_vec())
+                    }
+                    _ => {}
                 }
             }
         }

@@ -179,6 +179,7 @@ impl Node {
             masquerade: Some(Masquerade::default()),
             tx_checksum_offload: true,
             kube_proxy_cidrs: Vec::new(),
+            egress: None,
         };
         Self {
             host: netns.run(Host::open).unwrap(),

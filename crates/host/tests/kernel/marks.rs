@@ -1,4 +1,4 @@
-//! The two bits of a packet's mark that the host and the datapath share.
+//! The bits of a packet's mark that the host and the datapath share.
 
 use std::net::UdpSocket;
 
@@ -12,7 +12,7 @@ const FOREIGN_MARK: u32 = 0x4000;
 
 /// Counts the datagrams to the server that have just this mark after routing. The result says
 /// whether there was exactly one.
-fn count_marked(node: &Node, server: &UdpSocket, mark: u32) -> impl Fn(&Node) -> bool + use<> {
+pub fn count_marked(node: &Node, server: &UdpSocket, mark: u32) -> impl Fn(&Node) -> bool + use<> {
     let port = server.local_addr().unwrap().port();
     let table = format!("inet seen{port}");
     node.sh(&format!(

@@ -3,21 +3,23 @@
 use std::sync::mpsc;
 use std::thread;
 
+use ipnet::IpNet;
 use seine_host::{Drift, Monitor};
-use seine_model::Kind;
+use seine_model::{EgressMode, Kind};
 
-use crate::fixture::{Netns, Node, PATIENCE, POD};
+use crate::egress::{EGRESS, leased};
+use crate::fixture::{Netns, Node, PATIENCE, POD, ip};
 
 /// Takes one report at a time, so that a test decides what happens between two of them.
-struct Reports(Option<Monitor>);
+pub struct Reports(Option<Monitor>);
 
 impl Reports {
-    fn open(node: &Node) -> Self {
+    pub fn open(node: &Node) -> Self {
         Self(Some(node.netns.run(Monitor::open).unwrap()))
     }
 
     #[track_caller]
-    fn next(&mut self) -> Drift {
+    pub fn next(&mut self) -> Drift {
         let mut monitor = self.0.take().unwrap();
         let (sender, receiver) = mpsc::channel();
         thread::spawn(move || sender.send((monitor.wait().unwrap(), monitor)).ok());
@@ -30,6 +32,8 @@ impl Reports {
 fn node() -> Node {
     let mut node = Node::new();
     node.want_peer("10.244.2.0/24", "198.18.0.12");
+    node.row().egress = Some(EgressMode::default());
+    node.want_egress(EGRESS, |family| leased(1 + family, 300));
     node.converge();
     node
 }
@@ -37,17 +41,30 @@ fn node() -> Node {
 #[test]
 fn changes_to_routes_links_and_addresses_are_reported() {
     let mut node = node();
-    for (change, transport) in [
-        ("ip route del 10.244.2.0/24", false),
-        ("ip route replace 10.244.2.0/24 via 198.18.0.100", false),
-        ("ip link set eth0 mtu 1400", true),
-        ("ip addr add 198.18.0.21/24 dev eth0", true),
-        ("ip link del seine-gw0", true),
+    for (change, transport, addresses) in [
+        ("ip route del 10.244.2.0/24", false, false),
+        (
+            "ip route replace 10.244.2.0/24 via 198.18.0.100",
+            false,
+            false,
+        ),
+        ("ip link set eth0 mtu 1400", true, false),
+        ("ip addr add 198.18.0.21/24 dev eth0", true, true),
+        ("ip link del seine-gw0", true, true),
     ] {
         let mut reports = Reports::open(&node);
         node.sh(change);
-        let kinds = vec![Kind::Node, Kind::Peer];
-        assert_eq!(reports.next(), Drift { kinds, transport }, "{change}");
+        let mut kinds = vec![Kind::Node, Kind::Peer];
+        kinds.extend(addresses.then_some(Kind::Egress));
+        assert_eq!(
+            reports.next(),
+            Drift {
+                kinds,
+                transport,
+                addresses
+            },
+            "{change}"
+        );
         node.converge();
     }
 }
@@ -63,6 +80,27 @@ fn pod_churn_concerns_only_pods() {
     node.apply(&[row]);
     let drift = reports.next();
     assert_eq!((drift.kinds, drift.transport), (vec![Kind::Pod], false));
+}
+
+#[test]
+fn a_renewal_is_not_drift_and_a_lost_pool_address_concerns_only_egress() {
+    let mut node = node();
+    let mut reports = Reports::open(&node);
+    let rows = node.want_egress(EGRESS, |family| leased(1 + family, 600));
+    node.apply(&rows);
+    node.sh("ip route del 10.244.2.0/24");
+    let drift = |kinds: &[Kind]| Drift {
+        kinds: kinds.into(),
+        ..Drift::default()
+    };
+    assert_eq!(reports.next(), drift(&[Kind::Node, Kind::Peer]));
+    for address in EGRESS {
+        node.sh(&format!(
+            "ip addr del {} dev eth0",
+            IpNet::from(ip(address))
+        ));
+        assert_eq!(reports.next(), drift(&[Kind::Egress]));
+    }
 }
 
 #[test]
@@ -84,6 +122,7 @@ fn damage_that_is_repeated_straight_after_its_repair_is_reported_again() {
         ("nft delete table inet seine", Kind::Node),
         ("nft flush chain inet seine source_nat", Kind::Node),
         ("nft flush set inet seine peer_cidrs_v4", Kind::Peer),
+        ("nft flush map inet seine egress_sources_v6", Kind::Egress),
         ("iptables-nft -F; iptables-nft -P FORWARD DROP", Kind::Node),
         (
             "ip6tables-legacy -w -F; ip6tables-legacy -w -P FORWARD DROP",
@@ -113,12 +152,13 @@ fn lost_events_put_everything_in_doubt() {
     // None of these matters by itself, but a socket's default buffer cannot hold their events.
     node.sh("seq 0 19999 | awk '{printf \"route add 10.96.%d.%d via 198.18.0.100\\n\", $1/256, $1%256}' |
         ip -batch -");
-    let kinds = vec![Kind::Node, Kind::Peer, Kind::Pod];
+    let kinds = vec![Kind::Node, Kind::Peer, Kind::Egress, Kind::Pod];
     assert_eq!(
         reports.next(),
         Drift {
             kinds,
-            transport: true
+            transport: true,
+            addresses: true
         }
     );
 }
