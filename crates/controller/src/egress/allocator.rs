@@ -20,7 +20,7 @@ use super::vacancy::Freed;
 
 /// The API server gives up on a request within a minute. Past this, an Egress that cannot be fenced
 /// holds back no other.
-pub const DOUBT: Duration = Duration::from_secs(70);
+const DOUBT: Duration = Duration::from_secs(70);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 

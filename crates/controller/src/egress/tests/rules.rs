@@ -188,13 +188,12 @@ fn a_grant_of_the_last_leader_cannot_land_once_its_address_is_given_again() {
     scene.restart();
     while read(&scene.egresses["older"]).grant.is_none() {
         scene.see_all();
-        // The grant goes first, so only an earlier round can have voided the late write.
-        let first = scene.take_writes();
-        assert!(!first.is_empty());
-        for write in first {
-            if read(&scene.egresses["older"]).grant.is_none() {
-                scene.land(&write);
-            }
+        let writes = scene.take_writes();
+        assert!(!writes.is_empty());
+        // A grant overtakes all that was sent with it.
+        match writes.iter().find(|it| matches!(it.edit, Edit::Grant(_))) {
+            Some(grant) => scene.land(grant),
+            None => writes.iter().for_each(|write| scene.land(write)),
         }
     }
     scene.land(&late[0]);
