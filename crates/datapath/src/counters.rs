@@ -59,6 +59,9 @@ pub enum DropReason {
     IngressPolicy,
     /// The Pod is isolated, because its policies are unknown or do not fit.
     PolicyMissing,
+    /// The Pod's Egress has no address that a Node holds, or this Node does not hold the one that
+    /// the packet was tunnelled to.
+    NoEgressOwner,
 }
 
 impl DropReason {
@@ -81,6 +84,7 @@ impl DropReason {
             Self::EgressPolicy => "egress_policy",
             Self::IngressPolicy => "ingress_policy",
             Self::PolicyMissing => "policy_missing",
+            Self::NoEgressOwner => "no_egress_owner",
         }
     }
 }

@@ -3,7 +3,7 @@
 //! A datapath is the switch between a Node's Pods, its gateway and its tunnel, whose links the host
 //! makes (see [`seine_model::wiring`]). It is given state, never commands. For each packet it does,
 //! in this order: source check, connection lookup, Service translation, egress policy, forwarding,
-//! ingress policy.
+//! ingress policy. Forwarding includes Egress, as [`seine_model::Exit`] and [`EGRESS_VNI`] say.
 //!
 //! What it installs outlives the process, and the next one adopts it without losing a packet.
 
@@ -19,6 +19,12 @@ use seine_model::{WriteError, Writer};
 
 pub use counters::{Counters, DropReason, RuleCounts, Table, TableUse};
 pub use events::{Event, Events, Judged};
+
+/// The tunnel's network identifier for what goes to an Egress IP, and for its replies.
+///
+/// The outer destination cannot tell those from other packets, since a static Egress IP may be a
+/// Node's transport address.
+pub const EGRESS_VNI: u32 = 2;
 
 pub trait Datapath: Writer + Send {
     /// Frees the connections that have ended or timed out. Called every few seconds.

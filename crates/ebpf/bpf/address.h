@@ -98,6 +98,31 @@ static __always_inline const struct addr *of_family(const struct addr both[2], c
 	return is_ipv6(a) ? &both[1] : &both[0];
 }
 
+static __always_inline bool is_unset(const struct addr *a)
+{
+	return !(a->word[0] | a->word[1] | a->word[2] | a->word[3]);
+}
+
+static __always_inline bool is_ipv4_link_local(const struct addr *a)
+{
+	return !is_ipv6(a) && bpf_ntohl(a->word[3]) >> 16 == 0xa9fe;
+}
+
+/* Given a range for each family. A mask of zero is none. */
+static __always_inline bool is_in_range(const struct addr *a, const struct addr ranges[2],
+					const struct addr masks[2])
+{
+	const struct addr *range = of_family(ranges, a), *mask = of_family(masks, a);
+	__u32 outside = 0, bits = 0;
+
+#pragma unroll
+	for (int i = 0; i < 4; i++) {
+		outside |= (a->word[i] ^ range->word[i]) & mask->word[i];
+		bits |= mask->word[i];
+	}
+	return bits && !outside;
+}
+
 static __always_inline void copy_mac(__u8 *to, const volatile __u8 *from)
 {
 #pragma unroll

@@ -57,18 +57,32 @@ static __always_inline int continue_connection(const struct packet *p, struct ho
 	return result != IN_DOUBT ? result : review(p, hop, d) ?: carry_reviewed(p, hop, d);
 }
 
-/* Another Node answers a Pod through the tunnel, even if it was asked at one of its own addresses
- * and so through the gateway. Returns as `continue_connection` does.
+/* The other link on which a packet's connection may expect it, or LINK_NONE.
+ *
+ * Another Node answers a Pod through the tunnel, even if it was asked at one of its own addresses
+ * and so through the gateway. And what a Pod sent before it had an exit is answered by the gateway.
  */
-static __always_inline int continue_from_gateway(struct packet *p, struct hop *hop, struct doubt *d)
+static __always_inline __u32 other_link(const struct packet *p, __u32 link)
 {
+	if (opens_connection(p))
+		return LINK_NONE;
+	if (link == LINK_GATEWAY)
+		return may_answer_captured(p) ? LINK_EGRESS : LINK_NONE;
+	return link == LINK_TUNNEL ? LINK_GATEWAY : LINK_NONE;
+}
+
+/* For a packet that has no connection on its own link. Returns as `continue_connection` does. */
+static __always_inline int continue_on_other_link(struct packet *p, struct hop *hop, struct doubt *d,
+						  __u32 link)
+{
+	__u32 other = other_link(p, link);
 	int result;
 
-	if (p->flow.link != LINK_TUNNEL || opens_connection(p))
+	if (other == LINK_NONE)
 		return UNTRACKED;
-	p->flow.link = LINK_GATEWAY;
+	p->flow.link = other;
 	result = continue_connection(p, hop, d);
-	p->flow.link = LINK_TUNNEL;
+	p->flow.link = link;
 	return result;
 }
 
@@ -138,6 +152,9 @@ static __always_inline int find_way(const struct packet *p, struct hop *hop)
 			return DROP_SPOOFED_SOURCE;
 		if (has_ports(p->flow.protocol))
 			result = translate(p, hop);
+	} else if (p->flow.link == LINK_EGRESS && !p->egress_mark) {
+		/* If a reply opened a connection, the Pod's packets would pass its exit as replies. */
+		return DROP_NO_CONNECTION;
 	}
 	if (result && result != TRANSLATED)
 		return result;
@@ -188,6 +205,9 @@ __verified_alone int admit(const struct packet *p, struct hop *hop, __u32 epoch,
 	spot_repeats(&p->flow, &hop->flow, &j);
 	if (reason)
 		return deny(p, &hop->flow, &j, reason);
+	reason = capture(p, hop);
+	if (reason)
+		return reason;
 
 	hop->unjudged = j.traits & TRAIT_UNJUDGED;
 	/* A reply that nobody asked for gets no connection, which would let requests through. */

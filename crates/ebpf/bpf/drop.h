@@ -15,11 +15,13 @@
 #define REFUSE_LOST_CONNECTION (-6)
 #define REJECT_EGRESS (-7)
 #define REJECT_INGRESS (-8)
+#define CAPTURED (-9)
 
 static __always_inline bool is_denial(int result)
 {
 	return result == DROP_EGRESS_POLICY || result == DROP_INGRESS_POLICY ||
-	       result == DROP_POLICY_MISSING || result == REJECT_EGRESS || result == REJECT_INGRESS;
+	       result == DROP_POLICY_MISSING || result == DROP_NO_EGRESS_OWNER ||
+	       result == REJECT_EGRESS || result == REJECT_INGRESS;
 }
 
 static __always_inline void count_drop(enum drop_reason reason)

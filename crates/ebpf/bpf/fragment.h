@@ -160,7 +160,7 @@ __verified_alone __u32 send_held_fragment(struct __sk_buff *skb, const struct pa
 	if (rewrite(skb, p, &hop->flow))
 		count_drop(DROP_INTERNAL);
 	else
-		send(skb, hop, SEND_COPY);
+		send(skb, p, hop, SEND_COPY);
 	return next;
 }
 
@@ -171,8 +171,8 @@ __verified_alone int send_first_fragment(struct __sk_buff *skb, struct packet *p
 	__u32 ticket = route_datagram(p, hop);
 
 	if (!ticket || !p)
-		return send(skb, hop, SEND_PACKET);
-	send(skb, hop, SEND_COPY);
+		return send(skb, p, hop, SEND_PACKET);
+	send(skb, p, hop, SEND_COPY);
 	p->kind = PACKET_LATER_FRAGMENT;
 	for (int sent = 0; ticket && sent < FRAGMENTS_PER_DATAGRAM; sent++)
 		ticket = send_held_fragment(skb, p, hop, ticket);

@@ -26,8 +26,10 @@ const volatile __u32 connection_capacity = 1;
 const volatile __u32 tcp_idle_seconds;
 const volatile __u32 udp_idle_seconds;
 const volatile __u32 tunnel_vni;
+const volatile __u32 egress_vni;
 const volatile __u32 from_node_mark;
 const volatile __u32 unjudged_mark;
+const volatile __u32 egress_reply_mark;
 const volatile __u32 log_rate;
 const volatile __u8 gateway_mac[6];
 const volatile __u8 port_mac[6];
@@ -45,6 +47,7 @@ const volatile __u8 port_mac[6];
 
 /* Written by the agent. */
 MAP(node, ARRAY, __u32, struct node_settings, 1, 0);
+MAP(egress_node, ARRAY, __u32, struct egress_settings, 1, 0);
 MAP(pods, HASH, struct addr, struct pod, 8192, BPF_F_NO_PREALLOC);
 MAP(peers, LPM_TRIE, struct prefix, struct addr, 65536, BPF_F_NO_PREALLOC);
 MAP(peer_nodes, HASH, struct addr, __u8, 32768, BPF_F_NO_PREALLOC);
@@ -57,6 +60,10 @@ MAP(endpoints, HASH, struct endpoint_key, struct endpoint, SET_BY_AGENT, BPF_F_N
 MAP(policy_index, LPM_TRIE, struct policy_key, struct policy_entry, POLICY_ROOM, BPF_F_NO_PREALLOC);
 MAP(policy_ports, LPM_TRIE, struct port_key, struct port_entry, POLICY_ROOM, BPF_F_NO_PREALLOC);
 MAP(policy_state, ARRAY, __u32, struct policy_state, 1, 0);
+/* Tries for the same reasons: a missed exit would let a packet leave under the Node's address. */
+MAP(exits, LPM_TRIE, struct exit_key, struct addr, 65536, BPF_F_NO_PREALLOC);
+MAP(egress_ips, LPM_TRIE, struct block, struct egress_ip, 1 << 20, BPF_F_NO_PREALLOC);
+MAP(exemptions, LPM_TRIE, struct block, __u8, 1 << 20, BPF_F_NO_PREALLOC);
 
 /* Written by the programs. */
 MAP(rule_counts, HASH, __u64, struct rule_counts, 131072, BPF_F_NO_PREALLOC);
@@ -81,6 +88,8 @@ const enum drop_reason *const shared_drop_reason;
 const enum slot_phase *const shared_slot_phase;
 const enum connection_trait *const shared_connection_trait;
 const enum rule_place *const shared_rule_place;
+const enum egress_mode *const shared_egress_mode;
+const enum egress_constant *const shared_egress_constant;
 const struct event *const shared_event;
 const enum policy_direction *const shared_policy_direction;
 const enum policy_space *const shared_policy_space;

@@ -88,6 +88,8 @@ struct packet {
 	__u8 flags;
 	__u8 may_fragment; /* IPv4 without "don't fragment" */
 	__u8 traits;	   /* TRAIT_FROM_NODE, if its mark says so */
+	__u8 egress_reply; /* its mark says that it came for an Egress IP of this Node */
+	__u16 egress_mark; /* of the Egress IP that it was tunnelled to */
 };
 
 /* For a length from 1 to `room`, and in a form that Linux 6.1 can follow: it learns nothing from a

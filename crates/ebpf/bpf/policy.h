@@ -192,21 +192,12 @@ __verified_alone int judge_end(const struct flow *dialled, const struct flow *re
 __verified_alone int is_for_kube_proxy(const struct flow *dialled, const struct flow *real)
 {
 	const struct node_settings *settings = array_at(&node, 0);
-	const struct addr *range, *mask;
-	__u32 outside = 0, bits = 0;
 
 	if (!dialled || !real || !settings || !is_pod_link(dialled->link) ||
 	    real->link != LINK_GATEWAY || !has_ports(dialled->protocol) ||
 	    !same_addr(&dialled->dst, &real->dst))
 		return false;
-	range = of_family(settings->kube_proxy_range, &real->dst);
-	mask = of_family(settings->kube_proxy_mask, &real->dst);
-#pragma unroll
-	for (int i = 0; i < 4; i++) {
-		outside |= (real->dst.word[i] ^ range->word[i]) & mask->word[i];
-		bits |= mask->word[i];
-	}
-	return bits && !outside;
+	return is_in_range(&real->dst, settings->kube_proxy_range, settings->kube_proxy_mask);
 }
 
 static __always_inline void forget_rules(struct judgement *j)
@@ -223,7 +214,7 @@ static __always_inline int judge_ends(const struct flow *dialled, const struct f
 	forget_rules(j);
 	j->traits &= TRAIT_FROM_NODE;
 	/* A Pod's address comes from the gateway when the Node has translated the destination. */
-	if (j->client_link != LINK_TUNNEL)
+	if (!is_tunnel_link(j->client_link))
 		reason = judge_end(dialled, real, j, POLICY_EGRESS);
 	if (reason == DROP_EGRESS_POLICY && !j->by_service && is_for_kube_proxy(dialled, real)) {
 		forget_rules(j);

@@ -148,5 +148,5 @@ __verified_alone int refuse(struct __sk_buff *skb, const struct packet *p, struc
 	hop->flow.link = p->flow.link;
 	hop->unjudged = false;
 	copy_mac(hop->mac, gateway_mac);
-	return send(skb, hop, SEND_PACKET);
+	return send(skb, p, hop, SEND_PACKET);
 }

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
-/* Keeps connections true to the Pods, peers, Services and policies of the moment.
+/* Keeps connections true to the Pods, peers, Services, policies and exits of the moment.
  *
  * One that policy now denies, or whose client is gone, is revoked: it carries nothing, but stays
  * until both ends have fallen silent. Otherwise its server's next packet would open a connection
@@ -187,14 +187,17 @@ enum finding {
 	FOUND_UNJUDGED,
 	FOUND_RESTARTED,
 	FOUND_ABANDONED,
+	FOUND_STRANDED, /* it waits for its Egress IP to have an owner again */
 };
 
 /* All of a review but policy. TCP and SCTP keep an endpoint that has left its Service. UDP moves
  * with the client's next datagram, and replies that are on their way still arrive until then.
+ * A settled connection that was opened with no exit keeps its way, and any other follows its Pod's.
  */
 __verified_alone int inspect(struct connection *c, const struct packet *p, const struct doubt *d)
 {
-	bool from_client, opens, routed;
+	bool from_client, opens, routed, lasts;
+	int exit;
 
 	if (!c || !p || !d)
 		return FOUND_USELESS;
@@ -213,9 +216,18 @@ __verified_alone int inspect(struct connection *c, const struct packet *p, const
 	if (from_client && (opens || c->side[CLIENT].flow.protocol == IPPROTO_UDP) &&
 	    !is_still_chosen(c))
 		goto remove;
+	lasts = is_settled(c) && !opens;
+	exit = from_client && (!lasts || is_captured(c)) ? follow_exit(c) : 0;
+	if (exit == DROP_NO_EGRESS_OWNER && lasts)
+		return FOUND_STRANDED;
+	if (exit) {
+		/* Not removed, as the packet may be denied a new one. */
+		revoke(c, d->version);
+		return FOUND_USELESS;
+	}
 	if (opens)
 		return c->established ? FOUND_RESTARTED : FOUND_UNJUDGED;
-	return is_settled(c) ? FOUND_GOOD : FOUND_UNJUDGED;
+	return lasts ? FOUND_GOOD : FOUND_UNJUDGED;
 remove:
 	discard(d);
 	return FOUND_USELESS;
@@ -243,6 +255,8 @@ static __always_inline int review(const struct packet *p, struct hop *hop, const
 		return judge_restart(c, p, hop, d);
 	case FOUND_ABANDONED:
 		return judge_heir(c, p, hop, d);
+	case FOUND_STRANDED:
+		return DROP_NO_EGRESS_OWNER;
 	default:
 		return UNTRACKED;
 	}

@@ -6,13 +6,19 @@
 
 #include "address.h"
 #include "drop.h"
+#include "packet.h"
 
 #define PACKET_HOST 0
 #define TUNNEL_TTL 64
 
 static __always_inline bool is_pod_link(__u32 link)
 {
-	return link != LINK_GATEWAY && link != LINK_TUNNEL;
+	return link < LINK_EGRESS;
+}
+
+static __always_inline bool is_tunnel_link(__u32 link)
+{
+	return link == LINK_TUNNEL || link == LINK_EGRESS;
 }
 
 static __always_inline struct pod *pod_at(struct addr address)
@@ -52,6 +58,29 @@ static __always_inline bool is_gateway(const struct addr *address)
 	return settings && same_addr(address, of_family(settings->gateway, address));
 }
 
+static __always_inline bool is_transport(const struct node_settings *settings, const struct addr *a)
+{
+	return same_addr(a, of_family(settings->transport, a));
+}
+
+static __always_inline enum egress_mode egress_mode(void)
+{
+	const struct egress_settings *settings = array_at(&egress_node, 0);
+
+	return settings ? settings->mode : EGRESS_OFF;
+}
+
+/* The transport address of a Pod's Node, which may be this one. */
+static __always_inline const struct addr *home_of(const struct addr *address)
+{
+	const struct node_settings *settings = array_at(&node, 0);
+	const struct addr *peer = node_of(address);
+
+	if (peer || !settings || !pod_at(*address))
+		return peer;
+	return of_family(settings->transport, address);
+}
+
 struct route {
 	__u32 link;
 	const struct pod *pod;
@@ -65,11 +94,14 @@ static __always_inline struct route route_to(const struct addr *dst, __u32 from)
 	const struct addr *peer;
 
 	if (pod)
-		return (struct route){ pod->ifindex, .pod = pod };
+		return (struct route){ from == LINK_EGRESS ? LINK_NONE : pod->ifindex, .pod = pod };
 	/* A peer may reach this Node's gateway address, but not use the Node as a router. */
 	if (from == LINK_TUNNEL)
 		return (struct route){ is_gateway(dst) ? LINK_GATEWAY : LINK_NONE };
 	peer = node_of(dst);
+	/* What is relayed leaves the cluster, and a link-local address would be the wrong Node's. */
+	if (from == LINK_EGRESS)
+		return (struct route){ peer || is_ipv4_link_local(dst) ? LINK_NONE : LINK_GATEWAY };
 	if (peer)
 		return (struct route){ LINK_TUNNEL, .node = peer };
 	return (struct route){ from == LINK_GATEWAY ? LINK_NONE : LINK_GATEWAY };
@@ -104,12 +136,18 @@ __verified_alone int is_still_routed(struct connection *c)
 	client = &c->side[CLIENT].flow;
 	server = &c->side[SERVER].flow;
 	found = route_to(&server->src, client->link);
-	if (found.link != server->link || is_spoofed(client))
+	/* Whether it is still captured is for the client's next packet to find. */
+	if (found.link != (server->link == LINK_EGRESS ? LINK_GATEWAY : server->link) ||
+	    is_spoofed(client))
 		return false;
 	if (client->link == LINK_TUNNEL) {
 		found.node = node_of(&client->src);
 		if (!found.node)
 			return is_peer(c->node);
+	} else if (client->link == LINK_EGRESS) {
+		found.node = home_of(&client->src);
+		if (!found.node)
+			return false;
 	}
 	/* The other Node may have a new address. */
 	if (found.node)
@@ -117,38 +155,54 @@ __verified_alone int is_still_routed(struct connection *c)
 	return true;
 }
 
-/* Finds the Node that sent a tunnel packet. Only known Nodes may, and only to our own address. */
+/* Reads a tunnel packet's outer addresses. Returns its network identifier, or 0. */
+static __always_inline __u32 read_tunnel(struct __sk_buff *skb, struct addr *sender,
+					 struct addr *local)
+{
+	struct bpf_tunnel_key key;
+
+	if (!bpf_skb_get_tunnel_key(skb, &key, sizeof(key), 0)) {
+		*sender = from_ipv4(bpf_htonl(key.remote_ipv4));
+		*local = from_ipv4(bpf_htonl(key.local_ipv4));
+	} else if (!bpf_skb_get_tunnel_key(skb, &key, sizeof(key), BPF_F_TUNINFO_IPV6)) {
+		__builtin_memcpy(sender, key.remote_ipv6, sizeof(*sender));
+		__builtin_memcpy(local, key.local_ipv6, sizeof(*local));
+	} else {
+		return 0;
+	}
+	return key.tunnel_id;
+}
+
+/* Finds the Node that sent a tunnel packet. Only known Nodes may, and only to our own address.
+ * Returns CAPTURED in place of 0 for LINK_EGRESS, which this Node may use too, and whose packets
+ * `check_egress_packet` looks at further.
+ */
 __verified_alone int tunnel_sender(struct __sk_buff *skb, struct addr *sender)
 {
 	struct node_settings *settings = array_at(&node, 0);
-	struct bpf_tunnel_key key;
-	struct addr local;
+	struct addr local = {};
+	__u32 vni;
 
 	if (!sender || !settings)
 		return DROP_INTERNAL;
-	if (!bpf_skb_get_tunnel_key(skb, &key, sizeof(key), 0)) {
-		*sender = from_ipv4(bpf_htonl(key.remote_ipv4));
-		local = from_ipv4(bpf_htonl(key.local_ipv4));
-	} else if (!bpf_skb_get_tunnel_key(skb, &key, sizeof(key), BPF_F_TUNINFO_IPV6)) {
-		__builtin_memcpy(sender, key.remote_ipv6, sizeof(*sender));
-		__builtin_memcpy(&local, key.local_ipv6, sizeof(local));
-	} else {
-		return DROP_UNKNOWN_TUNNEL_PEER;
-	}
-	if (key.tunnel_id != tunnel_vni ||
-	    !same_addr(&local, of_family(settings->transport, &local)) || !is_peer(*sender))
-		return DROP_UNKNOWN_TUNNEL_PEER;
-	return 0;
+	vni = read_tunnel(skb, sender, &local);
+	if (vni == tunnel_vni && is_transport(settings, &local) && is_peer(*sender))
+		return 0;
+	if (vni == egress_vni && egress_mode() != EGRESS_OFF && !is_unset(sender) &&
+	    (is_transport(settings, sender) || is_peer(*sender)))
+		return CAPTURED;
+	return DROP_UNKNOWN_TUNNEL_PEER;
 }
 
 static __always_inline long set_tunnel(struct __sk_buff *skb, const struct node_settings *settings,
-				       const struct addr *peer)
+				       const struct hop *hop)
 {
+	const struct addr *peer = &hop->node;
 	struct bpf_tunnel_key key;
 	__u64 flags;
 
 	__builtin_memset(&key, 0, sizeof(key));
-	key.tunnel_id = tunnel_vni;
+	key.tunnel_id = hop->flow.link == LINK_EGRESS ? egress_vni : tunnel_vni;
 	key.tunnel_ttl = TUNNEL_TTL;
 	if (is_ipv6(peer)) {
 		__builtin_memcpy(key.remote_ipv6, peer, sizeof(*peer));
@@ -175,14 +229,15 @@ enum send_mode {
 };
 
 /* Returns the program's verdict. */
-__verified_alone int send(struct __sk_buff *skb, const struct hop *hop, enum send_mode mode)
+__verified_alone int send(struct __sk_buff *skb, const struct packet *p, const struct hop *hop,
+			  enum send_mode mode)
 {
 	struct node_settings *settings = array_at(&node, 0);
 	__u8 macs[2 * ETH_ALEN];
 	__u32 ifindex;
 	__u64 flags = 0;
 
-	if (!hop || !settings)
+	if (!p || !hop || !settings)
 		return drop(DROP_INTERNAL);
 	ifindex = hop->flow.link;
 	copy_mac(macs, hop->mac);
@@ -190,16 +245,17 @@ __verified_alone int send(struct __sk_buff *skb, const struct hop *hop, enum sen
 	if (bpf_skb_store_bytes(skb, 0, macs, sizeof(macs), 0))
 		return drop(DROP_INTERNAL);
 	/* A mark means nothing in a Pod, and would be misread on the tunnel's outer packet. */
-	skb->mark = hop->unjudged && ifindex == LINK_GATEWAY ? unjudged_mark : 0;
+	skb->mark = 0;
 
 	if (ifindex == LINK_GATEWAY) {
+		skb->mark = hop->unjudged ? unjudged_mark : p->egress_mark;
 		ifindex = settings->gateway_ifindex;
 		flags = BPF_F_INGRESS;
-	} else if (ifindex == LINK_TUNNEL) {
+	} else if (is_tunnel_link(ifindex)) {
 		ifindex = settings->tunnel_ifindex;
 		if (!ifindex)
 			return drop(DROP_NO_ROUTE);
-		if (set_tunnel(skb, settings, &hop->node))
+		if (set_tunnel(skb, settings, hop))
 			return drop(DROP_INTERNAL);
 	} else if (mode == SEND_PACKET) {
 		return send_to_pod(skb, ifindex);

@@ -7,7 +7,7 @@
 #include "refuse.h"
 #include "upkeep.h"
 
-static __always_inline int track(struct __sk_buff *skb, struct packet *p, struct hop *hop)
+static __always_inline int track(struct __sk_buff *skb, struct packet *p, struct hop *hop, __u32 link)
 {
 	const struct node_settings *settings = array_at(&node, 0);
 	struct doubt d = {};
@@ -20,8 +20,10 @@ static __always_inline int track(struct __sk_buff *skb, struct packet *p, struct
 	if (p->kind == PACKET_ICMP_ERROR)
 		return relate_icmp_error(skb, p, hop, &d);
 	result = continue_connection(p, hop, &d);
+	if (result == UNTRACKED && link == LINK_GATEWAY && p->egress_reply)
+		return relay_reply(p, hop);
 	if (result == UNTRACKED)
-		result = continue_from_gateway(p, hop, &d);
+		result = continue_on_other_link(p, hop, &d, link);
 	if (result != UNTRACKED)
 		return result;
 	/* Its connection may be in the other table. TCP sends it again, once both are one. */
@@ -40,6 +42,8 @@ static __always_inline int read_mark(const struct __sk_buff *skb, struct packet 
 {
 	if (skb->mark & from_node_mark)
 		p->traits = TRAIT_FROM_NODE;
+	if (skb->mark & egress_reply_mark)
+		p->egress_reply = true;
 	/* The Node has translated the source too, so nothing says whose rules are to judge it. */
 	if (skb->mark & unjudged_mark && !bpf_map_lookup_elem(&pods, &p->flow.src))
 		return DROP_EGRESS_POLICY;
@@ -53,7 +57,7 @@ static __always_inline bool exceeds_tunnel(struct __sk_buff *skb, const struct p
 	const struct node_settings *settings;
 	__u32 mtu = 0;
 
-	if (hop->flow.link != LINK_TUNNEL || p->kind != PACKET_PLAIN || p->may_fragment)
+	if (!is_tunnel_link(hop->flow.link) || p->kind != PACKET_PLAIN || p->may_fragment)
 		return false;
 	settings = array_at(&node, 0);
 	return settings && skb->len - ETH_HLEN > settings->mtu &&
@@ -73,9 +77,11 @@ static __always_inline int forward(struct __sk_buff *skb, __u32 link, struct hop
 		return answer_solicitation(skb, &p);
 	if (!is_routable(&p.flow.dst))
 		return drop(DROP_NOT_UNICAST);
+	if (link == LINK_EGRESS && (result = check_egress_packet(skb, &p)))
+		return drop(result);
 
 	if (p.kind == PACKET_PLAIN || p.kind == PACKET_ICMP_ERROR)
-		result = track(skb, &p, hop);
+		result = track(skb, &p, hop, link);
 	else if (p.kind == PACKET_LATER_FRAGMENT)
 		result = follow_first_fragment(skb, &p, hop);
 	else
@@ -104,7 +110,7 @@ static __always_inline int forward(struct __sk_buff *skb, __u32 link, struct hop
 	}
 	if (p.more_fragments && p.kind != PACKET_LATER_FRAGMENT)
 		return send_first_fragment(skb, &p, hop);
-	return send(skb, hop, SEND_PACKET);
+	return send(skb, &p, hop, SEND_PACKET);
 }
 
 SEC("tc")
@@ -114,7 +120,8 @@ int from_pod(struct __sk_buff *skb)
 
 	if (skb->protocol == bpf_htons(ETH_P_ARP))
 		return answer_arp(skb);
-	return forward(skb, skb->ifindex, &hop);
+	/* An index is positive. Told so, the compiler leaves out what is for the other links. */
+	return forward(skb, skb->ifindex & 0x7fffffff, &hop);
 }
 
 SEC("tc")
@@ -129,9 +136,11 @@ SEC("tc")
 int from_tunnel(struct __sk_buff *skb)
 {
 	struct hop hop = {};
-	int reason = tunnel_sender(skb, &hop.node);
+	int result = tunnel_sender(skb, &hop.node);
 
-	return reason ? drop(reason) : forward(skb, LINK_TUNNEL, &hop);
+	if (result > 0)
+		return drop(result);
+	return forward(skb, result == CAPTURED ? LINK_EGRESS : LINK_TUNNEL, &hop);
 }
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

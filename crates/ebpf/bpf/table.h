@@ -12,8 +12,7 @@
 
 #include <linux/errno.h>
 
-#include "packet.h"
-#include "route.h"
+#include "egress.h"
 #include "tally.h"
 
 #define NEXT_GENERATION (SLOT_PHASE_MASK + 1)
@@ -185,7 +184,8 @@ __verified_alone int add_flow(__u32 id, __u32 now)
 	if (error != -EEXIST)
 		return error;
 	if (find_connection(flow, now, &other)) {
-		if (!other.connection->revoked && is_still_routed(other.connection))
+		if (!other.connection->revoked && is_still_routed(other.connection) &&
+		    !supersedes(c, other.connection))
 			return -EEXIST;
 		remove_connection(other.connection, other.version);
 	}

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
 /* The layout of every map. The agent's Rust types are generated from these.
  *
- * Maps are pinned and outlive the agent: any change here needs a new FORMAT in pins.rs, and a
+ * Maps are pinned and outlive the agent: a change to one needs a new FORMAT in pins.rs, and a
  * migration. Padding is explicit and zero, because keys are compared as bytes.
  */
 #pragma once
@@ -17,6 +17,8 @@ struct addr {
 #define LINK_NONE 0
 #define LINK_GATEWAY 0xffffffff
 #define LINK_TUNNEL 0xfffffffe
+/* The tunnel too, under the network identifier for Egress. See egress.h. */
+#define LINK_EGRESS 0xfffffffd
 
 /* The id of an ICMP echo or timestamp is the source port of the request and the destination port of
  * the reply. The reply has the request's type, and `icmp_reply`. No other message has that, so no
@@ -126,6 +128,44 @@ struct pod {
 struct prefix {
 	__u32 length;
 	struct addr addr;
+};
+
+enum egress_mode {
+	EGRESS_OFF,
+	EGRESS_STRICT,
+	EGRESS_FALLS_BACK, /* a Pod whose exit is unusable leaves as other Pods do */
+};
+
+/* The one entry of the `egress_node` map. Arrays have IPv4 first. */
+struct egress_settings {
+	__u32 mode; /* an `enum egress_mode` */
+	struct addr pod_range[2];
+	struct addr pod_mask[2];
+};
+
+enum egress_constant {
+	EXIT_KEY_BITS = 64,
+	BLOCK_KEY_BITS = 160,
+};
+
+/* A key of `exits`. Its value is the Pod's Egress IP, or zero if the exit is closed. */
+struct exit_key {
+	__u32 length;
+	__u8 mac[6]; /* the Pod's */
+	__u8 ipv6;
+	__u8 zero;
+};
+
+/* A prefix that matches its own family only, even if it is ::/0. */
+struct block {
+	__u32 length;
+	__u32 ipv6;
+	struct addr addr;
+};
+
+/* An Egress IP that another Node holds has no entry. */
+struct egress_ip {
+	__u32 mark; /* zero if no Node can hold it */
 };
 
 struct frontend {
@@ -244,6 +284,7 @@ enum drop_reason {
 	DROP_EGRESS_POLICY,
 	DROP_INGRESS_POLICY,
 	DROP_POLICY_MISSING,
+	DROP_NO_EGRESS_OWNER,
 };
 
 #define DROP_REASON_ROOM 64

@@ -59,6 +59,31 @@ impl types::prefix {
     }
 }
 
+/// The bits of a [`types::block`] that come before its address.
+const BLOCK_FAMILY_BITS: u32 = u32::BITS;
+
+impl From<IpNet> for types::block {
+    fn from(net: IpNet) -> Self {
+        let family = Family::of(net.addr());
+        Self {
+            length: BLOCK_FAMILY_BITS + mapping_bits(family) + u32::from(net.prefix_len()),
+            ipv6: (family == Family::V6).into(),
+            addr: net.addr().into(),
+        }
+    }
+}
+
+impl types::block {
+    pub fn decode(self) -> Option<IpNet> {
+        let address = match IpAddr::from(self.addr) {
+            IpAddr::V4(mapped) if self.ipv6 != 0 => mapped.to_ipv6_mapped().into(),
+            address => address,
+        };
+        let before = BLOCK_FAMILY_BITS + mapping_bits(Family::of(address));
+        IpNet::new(address, self.length.checked_sub(before)?.try_into().ok()?).ok()
+    }
+}
+
 pub fn socket(address: types::addr, port: u16) -> SocketAddr {
     SocketAddr::new(address.into(), u16::from_be(port))
 }

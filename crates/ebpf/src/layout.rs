@@ -45,6 +45,10 @@ fn the_layout_changes_only_with_a_new_format() {
         }
         pod { ifindex, mac, zero }
         prefix { length, addr }
+        egress_settings { mode, pod_range, pod_mask }
+        exit_key { length, mac, ipv6, zero }
+        block { length, ipv6, addr }
+        egress_ip { mark }
         frontend { addr, port, protocol, zero }
         service { revision, count, affinity_seconds, drop_when_empty }
         endpoint_key { frontend, revision, index }
@@ -72,7 +76,8 @@ fn the_layout_changes_only_with_a_new_format() {
             DROP_MALFORMED, DROP_UNSUPPORTED, DROP_NOT_UNICAST, DROP_SPOOFED_SOURCE,
             DROP_UNKNOWN_TUNNEL_PEER, DROP_NO_ROUTE, DROP_NO_ENDPOINT, DROP_NO_CONNECTION,
             DROP_TABLE_FULL, DROP_NO_SOURCE_PORT, DROP_ORPHAN_FRAGMENT, DROP_INTERNAL,
-            DROP_TOO_BIG, DROP_EGRESS_POLICY, DROP_INGRESS_POLICY, DROP_POLICY_MISSING
+            DROP_TOO_BIG, DROP_EGRESS_POLICY, DROP_INGRESS_POLICY, DROP_POLICY_MISSING,
+            DROP_NO_EGRESS_OWNER
         }
     };
     let policy = [
@@ -96,7 +101,12 @@ fn the_layout_changes_only_with_a_new_format() {
         describe_enum! { rule_action { RULE_DROP, RULE_REJECT, RULE_PASS, RULE_ALLOW } },
     ]
     .concat();
-    let found = format!("format {FORMAT}\n{structs}{phases}{reasons}{policy}");
+    let egress = [
+        describe_enum! { egress_mode { EGRESS_OFF, EGRESS_STRICT, EGRESS_FALLS_BACK } },
+        describe_enum! { egress_constant { EXIT_KEY_BITS, BLOCK_KEY_BITS } },
+    ]
+    .concat();
+    let found = format!("format {FORMAT}\n{structs}{phases}{reasons}{policy}{egress}");
     assert!(
         found == include_str!("../tests/layout.txt"),
         "a changed layout needs a new FORMAT, a migration and a new layout.txt:\n{found}"

@@ -3,9 +3,11 @@
 //! The programs are attached with tc and the maps are pinned, so both outlive the agent.
 
 mod connections;
+mod egress;
 mod encode;
 mod error;
 mod events;
+mod exits;
 #[cfg(test)]
 mod layout;
 mod map;
@@ -31,10 +33,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use seine_datapath::{Connection, ConnectionLimits, Counters, Datapath, Events, Table};
+use seine_model::policy::PolicyRows;
 use seine_model::{DesiredState, Failure, Kind, NodeNetwork, RowKey, WriteError, Writer};
 
 use crate::connections::{Connections, Copied};
+use crate::egress::Egress;
 pub use crate::error::Error;
+use crate::exits::Exits;
 use crate::node::Node;
 use crate::peers::Peers;
 use crate::pins::{Pins, Retiring};
@@ -59,6 +64,8 @@ pub struct Ebpf {
     programs: Programs,
     node: Node,
     peers: Peers,
+    egress: Egress,
+    exits: Exits,
     policies: Policies,
     pods: Pods,
     services: Services,
@@ -77,6 +84,8 @@ impl Ebpf {
         Ok(Self {
             node: Node::open(maps)?,
             peers: Peers::open(maps)?,
+            egress: Egress::open(maps)?,
+            exits: Exits::open(maps)?,
             policies: Policies::open(maps, options.max_policy_entries)?,
             pods: Pods::open(maps)?,
             services: Services::open(maps, options, &retiring)?,
@@ -120,6 +129,8 @@ impl Ebpf {
                 .as_ref()
                 .map_or(Ok(()), |network| self.write_node(network)),
             RowKey::Peer(cidr) => self.peers.write(*cidr, state),
+            RowKey::EgressIp(address) => self.egress.write_address(*address, state),
+            RowKey::Exemption(net) => self.egress.write_exemption(*net, state),
             // Written together, and never one by one.
             RowKey::Member(_) | RowKey::Policy(_) | RowKey::Subject(_) => Ok(()),
             RowKey::Pod(link) => self.pods.write(*link, state.pods.get(link), &self.programs),
@@ -128,12 +139,55 @@ impl Ebpf {
             }
         }
     }
+
+    fn write_policy(&mut self, policy: &PolicyRows, rows: &[RowKey]) -> Vec<Failure> {
+        let links = rows.iter().filter_map(|row| match row {
+            RowKey::Subject(link) => Some(*link),
+            _ => None,
+        });
+        let written = links
+            .clone()
+            .try_for_each(|link| self.exits.write(link, policy));
+        if let Err(error) = written {
+            return fail(rows.iter(), &error.into());
+        }
+        let mut failures = self.policies.write(policy, rows);
+        let failed: BTreeSet<_> = failures.iter().map(|failure| failure.row).collect();
+        for link in links {
+            let row = RowKey::Subject(link);
+            if !failed.contains(&row)
+                && let Err(error) = self.exits.trim(link, policy)
+            {
+                let error = error.into();
+                failures.push(Failure { row, error });
+            }
+        }
+        failures
+    }
+
+    fn resync_policy(&mut self, policy: &PolicyRows) -> Result<Vec<RowKey>, Error> {
+        for link in policy.subjects.keys() {
+            self.exits.write(*link, policy)?;
+        }
+        let refused = self.policies.resync(policy)?;
+        self.exits.trim_all(policy)?;
+        Ok(refused)
+    }
+}
+
+fn fail<'a>(rows: impl Iterator<Item = &'a RowKey>, error: &WriteError) -> Vec<Failure> {
+    let failure = |row: &RowKey| Failure {
+        row: *row,
+        error: error.clone(),
+    };
+    rows.map(failure).collect()
 }
 
 impl Writer for Ebpf {
     fn apply(&mut self, state: &DesiredState, rows: &[RowKey]) -> Vec<Failure> {
-        let mut failures = match rows.first().map(RowKey::kind) {
-            Some(Kind::Policy) => self.policies.write(&state.policy, rows),
+        let kind = rows.first().map(RowKey::kind);
+        let mut failures = match kind {
+            Some(Kind::Policy) => self.write_policy(&state.policy, rows),
             _ => {
                 let failure = |row: &RowKey| {
                     let error = self.write(state, row).err()?.into();
@@ -142,14 +196,18 @@ impl Writer for Ebpf {
                 rows.iter().filter_map(failure).collect()
             }
         };
+        // Leases are renewed every few seconds, which must not have every connection reviewed.
+        if kind == Some(Kind::Egress) && !self.egress.unannounced {
+            return failures;
+        }
         // Until this succeeds, open connections go by the old rows.
-        if let Err(error) = self.node.raise_epoch().map_err(WriteError::from) {
-            let failed: BTreeSet<_> = failures.iter().map(|failure| failure.row).collect();
-            let written = rows.iter().filter(|row| !failed.contains(row));
-            failures.extend(written.map(|&row| Failure {
-                row,
-                error: error.clone(),
-            }));
+        match self.node.raise_epoch() {
+            Ok(()) => self.egress.unannounced = false,
+            Err(error) => {
+                let failed: BTreeSet<_> = failures.iter().map(|failure| failure.row).collect();
+                let written = rows.iter().filter(|row| !failed.contains(row));
+                failures.extend(fail(written, &error.into()));
+            }
         }
         failures
     }
@@ -158,7 +216,9 @@ impl Writer for Ebpf {
         let rows = match kind {
             Kind::Node => self.node.resync(state, &self.programs),
             Kind::Peer => self.peers.resync(state),
-            Kind::Policy => self.policies.resync(&state.policy),
+            // It removes nothing itself, and the Node's resync has come before it.
+            Kind::Egress => return Ok(self.egress.resync(state)?),
+            Kind::Policy => self.resync_policy(&state.policy),
             Kind::Pod => self.pods.resync(state, &self.programs),
             Kind::Service => self.services.resync(state),
         }?;

@@ -55,6 +55,12 @@ plain!(
     types::service
 );
 plain!(
+    types::block,
+    types::egress_ip,
+    types::egress_settings,
+    types::exit_key
+);
+plain!(
     types::policy_entry,
     types::policy_key,
     types::policy_state,

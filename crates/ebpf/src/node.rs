@@ -9,6 +9,7 @@ use crate::skeleton::{SwitchMaps, types};
 
 pub struct Node {
     settings: Map<u32, types::node_settings>,
+    egress: Map<u32, types::egress_settings>,
 }
 
 struct Links {
@@ -39,6 +40,7 @@ impl Node {
     pub fn open(maps: &SwitchMaps<'_>) -> Result<Self, Error> {
         Ok(Self {
             settings: Map::of(&maps.node)?,
+            egress: Map::of(&maps.egress_node)?,
         })
     }
 
@@ -46,6 +48,7 @@ impl Node {
         let links = Links::find(network)?;
         self.settings
             .set(&0, &settings(network, &links, &self.installed()?))?;
+        self.egress.set(&0, &egress_settings(network))?;
         links
             .roles()
             .try_for_each(|(role, link)| programs.attach(role, link))
@@ -53,9 +56,11 @@ impl Node {
 
     pub fn resync(&self, state: &DesiredState, programs: &Programs) -> Result<Vec<RowKey>, Error> {
         let installed = self.installed()?;
+        let egress = self.egress.get(&0)?.unwrap_or_default();
         let is_right = |network: &NodeNetwork| {
             Links::find(network).is_ok_and(|links| {
                 settings(network, &links, &installed).bytes() == installed.bytes()
+                    && egress_settings(network).bytes() == egress.bytes()
                     && links
                         .roles()
                         .all(|(role, link)| programs.is_attached(role, link))
@@ -112,5 +117,19 @@ fn settings(
         kube_proxy_mask: kube_proxy
             .map(|range| range.map(|r| r.netmask().into()).unwrap_or_default()),
         ..*installed
+    }
+}
+
+fn egress_settings(network: &NodeNetwork) -> types::egress_settings {
+    let mode = match network.tunnel.and(network.egress) {
+        None => types::egress_mode::EGRESS_OFF,
+        Some(mode) if mode.fallback_to_node => types::egress_mode::EGRESS_FALLS_BACK,
+        Some(_) => types::egress_mode::EGRESS_STRICT,
+    };
+    let nets = Family::ALL.map(|family| network.pod_cidrs.get(family).map(PodCidr::net));
+    types::egress_settings {
+        mode: mode.0,
+        pod_range: nets.map(|net| net.map(|net| net.addr().into()).unwrap_or_default()),
+        pod_mask: nets.map(|net| net.map(|net| net.netmask().into()).unwrap_or_default()),
     }
 }

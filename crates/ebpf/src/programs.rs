@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
 use libbpf_rs::{Object, PrintLevel, Program, ProgramInput, ProgramMut, TC_INGRESS, TcHook};
-use seine_datapath::DropReason;
+use seine_datapath::{DropReason, EGRESS_VNI};
 use seine_model::wiring;
 
 use crate::map::Map;
@@ -19,7 +19,7 @@ use crate::{Error, Options};
 const FILTER_HANDLE: u32 = 1;
 const FILTER_PRIORITY: u32 = 1;
 
-const DROP_REASONS: [(types::drop_reason, DropReason); 16] = [
+const DROP_REASONS: [(types::drop_reason, DropReason); 17] = [
     (types::drop_reason::DROP_MALFORMED, DropReason::Malformed),
     (
         types::drop_reason::DROP_UNSUPPORTED,
@@ -62,6 +62,10 @@ const DROP_REASONS: [(types::drop_reason, DropReason); 16] = [
     (
         types::drop_reason::DROP_POLICY_MISSING,
         DropReason::PolicyMissing,
+    ),
+    (
+        types::drop_reason::DROP_NO_EGRESS_OWNER,
+        DropReason::NoEgressOwner,
     ),
 ];
 
@@ -195,8 +199,10 @@ fn load_skeleton(options: &Options, pins: &Pins) -> libbpf_rs::Result<SwitchSkel
         constants.tcp_idle_seconds = seconds(limits.tcp_idle);
         constants.udp_idle_seconds = seconds(limits.udp_idle);
         constants.tunnel_vni = wiring::TUNNEL_VNI;
+        constants.egress_vni = EGRESS_VNI;
         constants.from_node_mark = wiring::FROM_NODE_MARK;
         constants.unjudged_mark = wiring::UNJUDGED_MARK;
+        constants.egress_reply_mark = wiring::EGRESS_REPLY_MARK;
         constants.log_rate = options.log_rate;
         constants.gateway_mac = wiring::GATEWAY_MAC.0;
         constants.port_mac = wiring::PORT_MAC.0;

@@ -11,6 +11,7 @@ pub mod bed;
 mod affinity;
 mod checksums;
 mod clashes;
+mod egress;
 mod forwarding;
 mod fragments;
 mod headers;
@@ -27,6 +28,7 @@ mod sources;
 
 use seine_model::{WriteError, Writer};
 
+use self::egress::{capture as egress_capture, changes as egress_changes, holder as egress_holder};
 use self::policy::{
     changes as policy_changes, counters as policy_counters, gateway as policy_gateway,
     icmp as policy_icmp, order as policy_order, reference as policy_reference,
@@ -91,6 +93,26 @@ behaviours! {
         a_hairpin_does_not_disturb_the_nodes_own_connection,
         a_connection_that_the_node_translated_returns_by_the_gateway,
         a_client_outside_keeps_its_address_and_gets_its_replies,
+    }
+    egress_capture {
+        a_pod_leaves_from_its_egress_ip_whichever_node_holds_it,
+        nothing_is_captured_but_what_a_pod_opens_to_the_outside,
+        a_pod_with_no_usable_exit_is_dropped_or_falls_back,
+        policy_judges_a_captured_connection_first_and_once,
+    }
+    egress_changes {
+        datagrams_follow_their_pods_exit_with_the_next_one,
+        only_tcp_that_was_opened_with_no_egress_keeps_its_way,
+        no_step_of_a_change_lets_a_packet_leave_from_another_address,
+        egress_outlives_the_agent_and_the_next_adopts_or_prunes_it,
+    }
+    egress_holder {
+        a_holder_relays_only_from_a_nodes_own_pods_to_the_outside,
+        every_packet_has_the_mark_that_its_address_has_now,
+        tcp_survives_each_move_of_its_egress_ip,
+        a_flow_that_the_holders_switch_forgot_keeps_its_address_and_port,
+        a_late_reply_opens_no_way_round_the_pods_exit,
+        both_ends_find_the_mtu_of_the_path_through_an_egress_ip,
     }
     forwarding {
         pods_and_nodes_reach_each_other_through_an_ipv4_tunnel,

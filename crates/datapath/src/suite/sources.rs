@@ -90,7 +90,13 @@ pub fn an_ipv4_address_inside_an_ipv6_header_is_dropped(backend: Backend) {
 }
 
 /// Wraps `packet` by hand, as `sender`'s tunnel device would.
-fn send_through_tunnel(sender: &Stack, node: &Node, outer: Family, vni: u32, packet: &Packet) {
+pub(super) fn send_through_tunnel(
+    sender: &Stack,
+    node: &Node,
+    outer: IpAddr,
+    vni: u32,
+    packet: &Packet,
+) {
     let tunnel = node.network.tunnel.unwrap();
     let start = match tunnel.kind {
         TunnelKind::Vxlan => [8, 0, 0, 0],
@@ -102,7 +108,7 @@ fn send_through_tunnel(sender: &Stack, node: &Node, outer: Family, vni: u32, pac
         ethertype_of(&ip),
         &ip,
     );
-    let socket = sender.udp((node.address(outer), tunnel.port).into());
+    let socket = sender.udp((outer, tunnel.port).into());
     socket
         .send(&[&start, &(vni << 8).to_be_bytes(), &inner[..]].concat())
         .unwrap();
@@ -116,7 +122,7 @@ pub fn only_a_node_may_use_the_tunnel_and_only_to_reach_pods(backend: Backend) {
         };
         let bed = Bed::with(backend, plan);
         let (node, peer) = (&bed.nodes[0], &bed.nodes[1]);
-        let (pod, remote) = (node.pod(), peer.pod());
+        let (pod, remote, outer) = (node.pod(), peer.pod(), node.address(outer));
         for family in families() {
             let server = pod.serve(family);
             let from = remote.unused(family);
@@ -126,7 +132,7 @@ pub fn only_a_node_may_use_the_tunnel_and_only_to_reach_pods(backend: Backend) {
             assert_eq!(server.receives(b"first"), from);
 
             send_through_tunnel(&bed.outside, node, outer, TUNNEL_VNI, &saying(b"stranger"));
-            send_through_tunnel(peer, node, outer, TUNNEL_VNI + 1, &saying(b"other network"));
+            send_through_tunnel(peer, node, outer, TUNNEL_VNI + 7, &saying(b"other network"));
             node.assert_drops(&[(DropReason::UnknownTunnelPeer, 2)]);
 
             // It would be masqueraded as its Node, which is a peer.

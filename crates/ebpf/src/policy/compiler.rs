@@ -164,7 +164,12 @@ impl Compiler {
                     self.subjects
                         .set_link(*link, rows.subjects.get(link), &mut edits);
                 }
-                RowKey::Node | RowKey::Peer(_) | RowKey::Pod(_) | RowKey::Service(_) => {}
+                RowKey::Node
+                | RowKey::Peer(_)
+                | RowKey::EgressIp(_)
+                | RowKey::Exemption(_)
+                | RowKey::Pod(_)
+                | RowKey::Service(_) => {}
             }
         }
         self.subjects.drop_deserted(&mut edits);

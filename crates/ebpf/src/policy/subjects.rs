@@ -52,7 +52,12 @@ impl Profile {
     }
 
     fn id(&self) -> ProfileId {
-        let Selection { groups, ports } = &self.selection;
+        // Exits are no concern of policy.
+        let Selection {
+            groups,
+            ports,
+            exits: _,
+        } = &self.selection;
         let mut digest = Digest::default();
         digest.number(self.direction as u64);
         digest.number(groups.len() as u64);

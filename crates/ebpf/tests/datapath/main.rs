@@ -5,6 +5,7 @@
 mod capacity;
 mod drift;
 mod policy_capacity;
+mod renewal;
 mod tally;
 mod vanishing;
 

@@ -1,5 +1,6 @@
 //! The test bed: dual-stack Nodes and the host `outside` on one bridge, with no way to anything else.
 
+pub mod egress;
 mod namespace;
 mod node;
 pub mod packet;
@@ -17,8 +18,8 @@ use nix::ifaddrs::getifaddrs;
 use nix::net::if_::InterfaceFlags;
 use seine_model::wiring::DEFAULT_GATEWAY;
 use seine_model::{
-    DesiredState, DualStack, Family, Frontend, Kind, Masquerade, NodeNetwork, Peer, Protocol,
-    Service, Transport, Tunnel, TunnelKind, Update,
+    DesiredState, DualStack, EgressMode, Family, Frontend, Kind, Masquerade, NodeNetwork, Peer,
+    Protocol, Service, Transport, Tunnel, TunnelKind, Update,
 };
 
 pub use self::namespace::Namespace;
@@ -39,6 +40,8 @@ pub struct Plan {
     pub underlay_mtu: u32,
     pub masquerade: bool,
     pub tx_checksum_offload: bool,
+    /// With this, each family is tunnelled over itself, as on dual-stack Nodes.
+    pub egress: Option<EgressMode>,
     pub limits: ConnectionLimits,
 }
 
@@ -51,6 +54,7 @@ impl Default for Plan {
             underlay_mtu: 1500,
             masquerade: true,
             tx_checksum_offload: true,
+            egress: None,
             limits: limits(16384),
         }
     }
@@ -128,7 +132,8 @@ impl Bed {
     pub fn peer_rows(&self, node: &Node, addresses: Option<DualStack<IpAddr>>) -> Vec<Update> {
         let cidrs = node.network.pod_cidrs.iter();
         let rows = cidrs.map(|cidr| {
-            let family = self.plan.tunnel.unwrap_or(cidr.family());
+            let outer = self.plan.tunnel.filter(|_| self.plan.egress.is_none());
+            let family = outer.unwrap_or(cidr.family());
             let address = addresses.and_then(|addresses| addresses.get(family));
             Update::Peer(cidr, address.map(|address| Peer { address }))
         });
@@ -281,7 +286,8 @@ fn network(number: u8, addresses: DualStack<IpAddr>, plan: Plan) -> NodeNetwork 
         format!("10.244.{number}.0/24"),
         format!("fd5e:244:{number}::/64"),
     ];
-    let overhead = plan.tunnel.map_or(0, |outer| kind.overhead(outer));
+    let widest = plan.egress.map(|_| Family::V6).or(plan.tunnel);
+    let overhead = widest.map_or(0, |outer| kind.overhead(outer));
     NodeNetwork {
         pod_cidrs: cidrs
             .iter()
@@ -302,5 +308,6 @@ fn network(number: u8, addresses: DualStack<IpAddr>, plan: Plan) -> NodeNetwork 
         masquerade: plan.masquerade.then(Masquerade::default),
         tx_checksum_offload: plan.tx_checksum_offload,
         kube_proxy_cidrs: Vec::new(),
+        egress: plan.egress,
     }
 }

@@ -135,6 +135,15 @@ impl Node {
         })
     }
 
+    /// Writes rows of a kind that is not in sync.
+    #[track_caller]
+    pub fn apply_piecemeal(&self, kind: Kind, updates: impl IntoIterator<Item = Update>) {
+        self.with_agent(|agent| agent.reconciler.write_piecemeal(kind));
+        let updates = Vec::from_iter(updates);
+        let keys = Vec::from_iter(updates.iter().map(Update::key));
+        assert_eq!(written(self.try_apply(updates)), keys);
+    }
+
     fn reconcile(&self, change: impl FnOnce(&mut Reconciler) + Send) -> Vec<Outcome> {
         self.with_agent(|agent| {
             change(&mut agent.reconciler);
@@ -231,8 +240,11 @@ impl Node {
 pub fn rows(state: DesiredState) -> impl Iterator<Item = Update> {
     let node = state.node.into_iter().map(|row| Update::Node(row.into()));
     let peers = state.peers.into_iter();
+    let (egress_ips, exemptions) = (state.egress_ips.into_iter(), state.exemptions.into_iter());
     let (pods, services) = (state.pods.into_iter(), state.services.into_iter());
     node.chain(peers.map(|(key, row)| Update::Peer(key, Some(row))))
+        .chain(egress_ips.map(|(key, row)| Update::EgressIp(key, Some(row))))
+        .chain(exemptions.map(|net| Update::Exemption(net, true)))
         .chain(policy_rows(state.policy))
         .chain(pods.map(|(key, row)| Update::Pod(key, Some(row))))
         .chain(services.map(|(key, row)| Update::Service(key, Some(row))))

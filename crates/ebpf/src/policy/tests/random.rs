@@ -85,6 +85,7 @@ impl Random {
             kind => Subject::Selected(Selection {
                 groups: self.selected(),
                 ports: ports.into_iter().filter(|_| kind % 2 == 0).collect(),
+                ..Selection::default()
             }),
         }
     }
