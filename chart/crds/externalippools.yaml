@@ -131,7 +131,7 @@ spec:
                 - prefixLength
                 type: object
                 x-kubernetes-validations:
-                - message: "Seine does not support subnetInfo yet: remove it, and use addresses of the Nodes' own subnet"
+                - message: "Seine does not support subnetInfo yet: remove it, and use free addresses of the Nodes' subnet, not its gateway"
                   optionalOldSelf: true
                   rule: oldSelf.hasValue() && self == oldSelf.value() || (false)
             required:

@@ -62,6 +62,13 @@ fn a_cidr_loses_its_ends_and_a_pair_of_addresses_keeps_them() {
 }
 
 #[test]
+fn a_cidr_with_nothing_between_its_ends_adds_nothing_and_spoils_nothing() {
+    let stored = ranges("192.0.2.0/28 192.0.2.77/32 192.0.2.80/31 2001:db8::1/128");
+    assert_eq!(stored, ranges("192.0.2.0/28"));
+    assert_eq!(stored.unwrap().size(), 14);
+}
+
+#[test]
 fn a_huge_range_is_one_span_and_its_total_saturates() {
     let huge = ranges("2000::/3").unwrap();
     assert_eq!((huge.spans().count(), huge.size()), (1, (1 << 125) - 1));
@@ -81,9 +88,6 @@ fn a_bad_range_is_refused_with_its_place_and_cause() {
         ("192.0.02.1-192.0.2.9", "[0].start", "not an IP address"),
         ("192.0.2.1", "[0].cidr", "not a CIDR"),
         ("192.0.02.0/24", "[0].cidr", "not a CIDR"),
-        ("192.0.2.1/32", "[0].cidr", "start and end"),
-        ("192.0.2.0/31", "[0].cidr", "start and end"),
-        ("2001:db8::1/128", "[0].cidr", "start and end"),
         ("0.0.0.0/0", "[0]", "0.0.0.0 is the unspecified"),
         ("::/0", "[0]", ":: is the unspecified"),
         ("126.0.0.1-128.0.0.1", "[0]", "127.0.0.0 is a loopback"),

@@ -230,7 +230,7 @@ pub fn egress(schema: &mut Value) {
 
 /// CEL cannot order addresses, so reversed and overlapping ranges are left to the webhook.
 pub fn pool(schema: &mut Value) {
-    let instead = "remove it, and use addresses of the Nodes' own subnet";
+    let instead = "remove it, and use free addresses of the Nodes' subnet, not its gateway";
     unsupported(schema, "subnetInfo", "false", instead);
 
     let fields = ["cidr", "start", "end"];

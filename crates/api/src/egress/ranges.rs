@@ -190,12 +190,9 @@ impl Entry {
             IpNet::V4(_) => before(last),
             IpNet::V6(_) => Some(last),
         };
-        let Some(usable) = Span::between(after(first), top) else {
-            return field.refuse(format!(
-                "{net} has only network and broadcast addresses, which are never used: \
-                give the range as start and end"
-            ));
-        };
+        // A CIDR with nothing between its ends is empty, as in Antrea, and spoils no stored pool.
+        // The CRD refuses a new one.
+        let usable = Span::between(after(first), top)?;
         let written = Span { first, last };
         Some(Self { written, usable })
     }
