@@ -25,7 +25,7 @@ test: setup
 	cargo fmt --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo check --workspace --locked
-	cargo build --workspace --locked
+	cargo build --workspace --all-targets --locked
 	$(SUDO) $(TARGET)/debug/seine-lab down
 	trap '$(SUDO) $(TARGET)/debug/seine-lab down' EXIT; trap 'exit 130' INT TERM; \
 	cargo test $(RUNNER) --workspace --locked
