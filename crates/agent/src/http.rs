@@ -20,7 +20,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::readiness::Readiness;
 use crate::reconcile::Rows;
-use crate::{Error, metrics, policy};
+use crate::{Error, egress, metrics, policy};
 
 /// From other hosts and from Pods. They cannot crowd out the kubelet's probes, which use loopback.
 const REMOTE_CONNECTIONS: usize = 64;
@@ -33,6 +33,7 @@ pub struct Routes {
     /// `None` turns `/metrics` off.
     pub metrics: Option<Rows>,
     pub policy: Arc<policy::Feature>,
+    pub egress: egress::Gauges,
 }
 
 /// Listens on every address, of both families where the kernel has IPv6.
@@ -101,7 +102,7 @@ impl Routes {
                     format!("waiting for {}\n", waits.join("; ")),
                 ),
             },
-            ("/metrics", Some(rows)) => match scrape(rows, &self.policy).await {
+            ("/metrics", Some(rows)) => match scrape(rows, self).await {
                 Ok(page) => response(StatusCode::OK, metrics::CONTENT_TYPE, page.into()),
                 Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
             },
@@ -110,14 +111,14 @@ impl Routes {
     }
 }
 
-async fn scrape(rows: &Rows, policy: &policy::Feature) -> Result<String, WriteError> {
+async fn scrape(rows: &Rows, routes: &Routes) -> Result<String, WriteError> {
     let counters = rows.counters().await?;
     let progress = *rows.progress().borrow();
-    let policy = policy.figures();
     Ok(metrics::Snapshot {
         counters,
         progress,
-        policy,
+        policy: routes.policy.figures(),
+        egress: routes.egress.figures(),
     }
     .render()?)
 }

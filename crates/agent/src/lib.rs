@@ -2,6 +2,7 @@
 //! loop writes the rows that changed. This file starts them, and is alone in naming a datapath.
 
 mod cni;
+mod egress;
 mod error;
 mod file;
 mod http;
@@ -102,9 +103,10 @@ async fn serve(
     let queries = query::server::listen(Path::new(query::SOCKET))?;
 
     let (links_changed, link_changes) = watch::channel(());
+    let (addresses_changed, address_changes) = watch::channel(());
     let (monitor, drift_rows) = (Monitor::open()?, rows.clone());
     let drift = spawn("drift", move || {
-        report_drift(monitor, &drift_rows, &links_changed)
+        report_drift(monitor, &drift_rows, &links_changed, &addresses_changed)
     })?;
     let (host, mut datapath) = (Host::open()?, open_datapath(config)?);
     let events = datapath.events().map_err(Error::Events)?;
@@ -112,18 +114,44 @@ async fn serve(
     let writer = Loop::new(inbox, host, datapath, move |now| enforcer.enforced(now));
     let writer = spawn("reconcile", move || writer.run())?;
 
+    // Only now: other Nodes hand addresses to one that gossips, so it must be able to write them.
+    let (nodes, left) = (watch::Sender::default(), watch::Sender::default());
+    let shared = egress::Shared {
+        nodes: nodes.subscribe(),
+        left_services: left.subscribe(),
+        address_changes,
+    };
+    let egress = egress::Feature::start(options, &rows, &observer)?;
+    let gauges = egress.as_ref().map(egress::Feature::gauges);
+    let gauges = gauges.unwrap_or_default();
+    let egress = async {
+        match egress {
+            Some(egress) => egress.run(client.clone(), shared).await,
+            None => std::future::pending().await,
+        }
+    };
+
     let (located, location) = watch::channel(None);
     let peers = peers::Feature {
         config,
         node_name: &options.node_name,
         rows: &rows,
-        observer,
+        observer: observer.clone(),
         location: located,
+        nodes: config.egress.is_some().then_some(nodes),
     };
     let proxy = async {
         match &config.proxy {
             Some(proxy) => {
-                proxy::run(client.clone(), proxy, &options.node_name, location, &rows).await
+                proxy::run(
+                    client.clone(),
+                    proxy,
+                    &options.node_name,
+                    location,
+                    left,
+                    &rows,
+                )
+                .await
             }
             None => {
                 // No Service is wanted, which removes those of an agent that had the proxy on.
@@ -133,7 +161,7 @@ async fn serve(
         }
     };
 
-    let readiness = Readiness::new(rows.progress(), policy.clone());
+    let readiness = Readiness::new(rows.progress(), policy.clone(), gauges.clone());
     let install = async {
         readiness.caught_up().await;
         cni::install_config(&options.cni_conf_dir)?;
@@ -145,12 +173,14 @@ async fn serve(
         readiness: readiness.clone(),
         metrics: config.metrics.then(|| rows.clone()),
         policy: policy.clone(),
+        egress: gauges,
     };
 
     tokio::select! {
         result = drift => result,
         result = writer => result,
         result = install => result,
+        result = egress => result,
         never = peers.run(client.clone(), link_changes) => match never {},
         result = run_policy(options, client.clone(), policy, events) => result,
         never = proxy => match never {},
@@ -207,6 +237,7 @@ fn report_drift(
     mut monitor: Monitor,
     rows: &Rows,
     links_changed: &watch::Sender<()>,
+    addresses_changed: &watch::Sender<()>,
 ) -> Result<Infallible, Error> {
     loop {
         let drift = match monitor.wait() {
@@ -220,6 +251,9 @@ fn report_drift(
         drift.kinds.into_iter().for_each(|kind| rows.resync(kind));
         if drift.transport {
             links_changed.send_replace(());
+        }
+        if drift.addresses {
+            addresses_changed.send_replace(());
         }
     }
 }

@@ -11,6 +11,7 @@ use prometheus_client::registry::Registry;
 use seine_datapath::{Counters, TableUse};
 use seine_model::{Kind, Progress};
 
+use crate::egress;
 use crate::policy::Figures;
 use crate::reconcile::AllProgress;
 
@@ -21,6 +22,8 @@ pub struct Snapshot {
     pub counters: Arc<Counters>,
     pub progress: AllProgress,
     pub policy: Figures,
+    /// `None` where Egress is off.
+    pub egress: Option<egress::Figures>,
 }
 
 impl Snapshot {
@@ -64,6 +67,16 @@ impl Snapshot {
             "Events that are missing from the policy log",
             ConstCounter::new(self.counters.events_lost + self.policy.unlogged),
         );
+        if let Some(egress) = self.egress {
+            let held = ConstGauge::new(egress.held as i64);
+            seine.register("egress_ips_held", "Egress IPs that this Node holds", held);
+            let keys = ConstGauge::new(egress.keys as i64);
+            seine.register("gossip_keys", "Keys last read from the Secret", keys);
+            let deaths = ConstCounter::new(egress.deaths);
+            seine.register("gossip_deaths", "Times that a Node was found gone", deaths);
+            let sent = ConstCounter::new(egress.datagrams.sent);
+            seine.register("gossip_sent", "Datagrams sent", sent);
+        }
         seine.register_collector(Box::new(self));
         let mut page = String::new();
         text::encode(&mut page, &registry)?;
@@ -86,6 +99,17 @@ impl Collector for Snapshot {
             "reason",
             drops,
         )?;
+
+        if let Some(egress) = &self.egress {
+            let members = egress.members.into_iter();
+            let members = members.map(|(state, count)| (state, ConstGauge::new(count as i64)));
+            let help = "Nodes as this one sees them, itself included.";
+            family(out, "gossip_members", help, "state", members)?;
+            let refused = egress.refused().into_iter();
+            let refused = refused.map(|(reason, count)| (reason, ConstCounter::new(count)));
+            let help = "Datagrams that changed nothing.";
+            family(out, "gossip_refused", help, "reason", refused)?;
+        }
 
         let tables = |figure: fn(&TableUse) -> u32| {
             let tables = self.counters.tables.iter();

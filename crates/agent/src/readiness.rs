@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use seine_model::Kind;
 use tokio::sync::watch;
 
-use crate::policy;
 use crate::reconcile::AllProgress;
+use crate::{egress, policy};
 
 /// Once ready, the agent stays so. The loss of the API server or the controller, or one failing row, is no reason for
 /// every agent to turn unready together; those show in the log and the metrics.
@@ -15,14 +15,20 @@ use crate::reconcile::AllProgress;
 pub struct Readiness {
     progress: watch::Receiver<AllProgress>,
     policy: Arc<policy::Feature>,
+    egress: egress::Gauges,
     cni_config: Arc<AtomicBool>,
 }
 
 impl Readiness {
-    pub fn new(progress: watch::Receiver<AllProgress>, policy: Arc<policy::Feature>) -> Self {
+    pub fn new(
+        progress: watch::Receiver<AllProgress>,
+        policy: Arc<policy::Feature>,
+        egress: egress::Gauges,
+    ) -> Self {
         Self {
             progress,
             policy,
+            egress,
             cni_config: Arc::default(),
         }
     }
@@ -54,6 +60,7 @@ impl Readiness {
             waits.push(match (progress.in_sync, kind) {
                 (true, _) => format!("{} rows to be written to the kernel", kind.name()),
                 (false, Kind::Policy) => format!("{}: {}", source(kind), self.policy.outage()),
+                (false, Kind::Egress) => format!("{}: {}", source(kind), self.egress.awaited()),
                 (false, _) => source(kind).to_owned(),
             });
         }
@@ -68,6 +75,7 @@ fn source(kind: Kind) -> &'static str {
     match kind {
         Kind::Node => "this Node's Pod CIDR and address, from the API server",
         Kind::Peer => "the other Nodes, from the API server",
+        Kind::Egress => "the sources of Egress",
         Kind::Policy => "this Node's policies",
         Kind::Pod => "the record of this Node's Pods",
         Kind::Service => "Services and EndpointSlices, from the API server",

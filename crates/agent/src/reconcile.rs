@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -9,7 +10,8 @@ use std::time::{Duration, Instant};
 use seine_datapath::{Counters, Datapath};
 use seine_host::Host;
 use seine_model::{
-    Failure, Kind, NodeNetwork, Outcome, Progress, Reconciler, RowKey, Update, WriteError, Writers,
+    EgressIp, Failure, Kind, NodeNetwork, Outcome, Progress, Reconciler, RowKey, Update,
+    WriteError, Writers,
 };
 use tokio::sync::{oneshot, watch};
 
@@ -60,7 +62,20 @@ impl Enforcement {
     }
 }
 
+/// An attempt to write the row of an Egress IP.
+#[derive(Clone, Debug)]
+pub struct EgressOutcome {
+    pub address: IpAddr,
+    /// As it was tried. A later one may be on its way.
+    pub row: Option<EgressIp>,
+    /// An error comes with the number of attempts so far.
+    pub result: Result<(), (WriteError, u32)>,
+}
+
+type EgressObserver = Box<dyn FnMut(EgressOutcome) + Send>;
+
 enum Message {
+    FollowEgress(EgressObserver),
     Update(Vec<Update>),
     Policy(Transaction),
     Expire,
@@ -122,6 +137,12 @@ impl Rows {
         self.send(Message::Policy(transaction));
     }
 
+    /// Has later Egress rows written even before that kind is in sync. `observer` runs on the
+    /// loop's thread.
+    pub fn follow_egress(&self, observer: impl FnMut(EgressOutcome) + Send + 'static) {
+        self.send(Message::FollowEgress(Box::new(observer)));
+    }
+
     /// Updates a row and blocks until it is in the kernel. One that fails stays wanted.
     pub fn write(&self, update: Update, timeout: Duration) -> Result<(), RowError> {
         let (written, outcome) = mpsc::channel();
@@ -181,6 +202,7 @@ pub struct Loop {
     /// As `observer` was last told.
     enforcement: Enforcement,
     observer: Box<dyn FnMut(Enforcement) + Send>,
+    egress_observer: Option<EgressObserver>,
 }
 
 impl Loop {
@@ -202,6 +224,7 @@ impl Loop {
             transaction: 0,
             enforcement: Enforcement::default(),
             observer: Box::new(observer),
+            egress_observer: None,
         }
     }
 
@@ -278,6 +301,10 @@ impl Loop {
                     }
                     self.transaction = transaction.number;
                 }
+                Message::FollowEgress(observer) => {
+                    self.reconciler.write_piecemeal(Kind::Egress);
+                    self.egress_observer = Some(observer);
+                }
                 Message::Expire => self.next_expiry = Instant::now(),
                 Message::Write(update, written) => {
                     let row = update.key();
@@ -330,7 +357,7 @@ impl Loop {
                 if attempts.is_power_of_two() {
                     tracing::warn!(%row, %error, attempts, "cannot write to the kernel; will retry");
                 }
-                (row, Err(error))
+                (row, Err((error, attempts)))
             }
             Outcome::ResyncFailed {
                 kind,
@@ -343,6 +370,14 @@ impl Loop {
                 return Ok(());
             }
         };
+        if let (RowKey::EgressIp(address), Some(observer)) = (row, &mut self.egress_observer) {
+            observer(EgressOutcome {
+                address,
+                row: self.reconciler.state().egress_ips.get(&address).cloned(),
+                result: result.clone(),
+            });
+        }
+        let result = result.map_err(|(error, _)| error);
         for written in self.waiting.remove(&row).into_iter().flatten() {
             // The writer may have stopped waiting.
             let _ = written.send(result.clone());

@@ -407,7 +407,7 @@ fn unwritten(row: RowKey, error: RowError) -> Error {
 fn not_admitted(reason: NotAdmitted) -> Error {
     Error::new(
         Code::TRY_AGAIN_LATER,
-        "the Pod's network policies are not known",
+        "the Pod's network policies and Egress are not known",
     )
     .because(reason)
 }

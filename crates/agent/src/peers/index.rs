@@ -83,12 +83,7 @@ impl Index {
             return None;
         }
 
-        let published = self.published_transport && !node.transport_addresses.is_empty();
-        let addresses = if published {
-            node.transport_addresses
-        } else {
-            node.addresses
-        };
+        let addresses = node.transport(self.published_transport);
         let shared = |family| {
             local
                 .transport

@@ -18,14 +18,18 @@ use seine_host::Observer;
 use seine_model::{DualStack, Kind, NodeNetwork, TransportSelector, Update, WriteError};
 use tokio::sync::watch;
 
+use crate::egress::{Listing, NodeFacts};
 use crate::proxy::Location;
 use crate::reconcile::Rows;
 use index::Index;
 use network::Unusable;
-use node::{NodeInfo, TRANSPORT_ANNOTATION};
-use seine_kubernetes::ObjectName;
+use node::TRANSPORT_ANNOTATION;
+pub use node::{NodeInfo, address};
+use seine_kubernetes::{Change, ObjectName};
 
 const PUBLISH_RETRY: Duration = Duration::from_secs(5);
+
+type Projection = (NodeInfo, Option<NodeFacts>);
 
 pub struct Feature<'a> {
     pub config: &'a AgentConfig,
@@ -34,6 +38,8 @@ pub struct Feature<'a> {
     pub observer: Observer,
     /// For the proxy. `None` until this Node's object has been seen.
     pub location: watch::Sender<Option<Location>>,
+    /// For Egress, where that is on.
+    pub nodes: Option<watch::Sender<Listing<NodeFacts>>>,
 }
 
 impl Feature<'_> {
@@ -54,7 +60,7 @@ impl Feature<'_> {
         let mut nodes = pin!(seine_kubernetes::watch(
             client,
             Default::default(),
-            |node: Node| Some(node.into())
+            |node: Node| Some(self.project(&node))
         ));
         let mut index = Index::new(
             ObjectName::new(None, self.node_name),
@@ -67,7 +73,7 @@ impl Feature<'_> {
             let local_changed = tokio::select! {
                 Some(changes) = nodes.next() => {
                     let before = index.local().cloned();
-                    changes.into_iter().for_each(|change| index.apply(change));
+                    self.distribute(changes, &mut index);
                     !std::mem::replace(&mut listed, true) || index.local() != before.as_ref()
                 }
                 Ok(()) = link_changes.changed(), if listed => true,
@@ -105,6 +111,28 @@ impl Feature<'_> {
                 unpublished
                     .send_replace(wanted.filter(|wanted| *wanted != local.transport_addresses));
             }
+        }
+    }
+
+    fn project(&self, node: &Node) -> Projection {
+        let (info, published) = (NodeInfo::from(node), self.config.transport.is_some());
+        let wanted = self.nodes.is_some();
+        let facts = wanted.then(|| NodeFacts::new(node, &info, published));
+        (info, facts)
+    }
+
+    fn distribute(&self, changes: Vec<Change<Projection>>, index: &mut Index) {
+        let mut for_egress = Vec::new();
+        for Change { name, now } in changes {
+            let (info, facts) = now.unzip();
+            for_egress.push(Change {
+                name: name.clone(),
+                now: facts.flatten(),
+            });
+            index.apply(Change { name, now: info });
+        }
+        if let Some(nodes) = &self.nodes {
+            nodes.send_if_modified(|nodes| nodes.follow(for_egress));
         }
     }
 

@@ -68,6 +68,7 @@ pub fn network(
             Some(_) => Vec::new(),
             None => config.service_cidrs.clone(),
         },
+        egress: config.egress.as_ref().map(|egress| egress.mode),
     })
 }
 

@@ -21,8 +21,18 @@ pub struct NodeInfo {
     pub zone: Option<Box<str>>,
 }
 
-impl From<Node> for NodeInfo {
-    fn from(node: Node) -> Self {
+impl NodeInfo {
+    /// Where other Nodes reach it. `published` is whether the config chooses the transport.
+    pub fn transport(&self, published: bool) -> DualStack<IpAddr> {
+        match published && !self.transport_addresses.is_empty() {
+            true => self.transport_addresses,
+            false => self.addresses,
+        }
+    }
+}
+
+impl From<&Node> for NodeInfo {
+    fn from(node: &Node) -> Self {
         let cidrs = node
             .spec
             .iter()
@@ -64,7 +74,7 @@ impl From<Node> for NodeInfo {
     }
 }
 
-fn address(text: &str) -> Option<IpAddr> {
+pub fn address(text: &str) -> Option<IpAddr> {
     let address = text.trim().parse::<IpAddr>().ok()?.to_canonical();
     (!address.is_unspecified() && !address.is_loopback() && !address.is_multicast())
         .then_some(address)
@@ -89,7 +99,7 @@ mod tests {
             ]},
         }))
         .unwrap();
-        let info = NodeInfo::from(node);
+        let info = NodeInfo::from(&node);
         assert_eq!(info.pod_cidrs.to_string(), "fd5e:244::/64");
         assert_eq!(info.addresses.to_string(), "198.18.0.1,fd5e::1");
         assert_eq!(info.transport_addresses.to_string(), "198.19.0.1");

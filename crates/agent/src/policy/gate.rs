@@ -30,7 +30,7 @@ pub struct Attaching {
 }
 
 impl Feature {
-    /// Waits until the Pod's policies are known, or need not be.
+    /// Waits until the Pod's policies and exits are known, or need not be.
     pub fn admit(&self, pod: Option<&PodIdentity>) -> Result<(), NotAdmitted> {
         let since = Instant::now();
         let mut state = self.state();

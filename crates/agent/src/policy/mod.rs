@@ -140,10 +140,10 @@ impl Feature {
                 state.no_fallback = Some(format!("the saved view {path} {unusable}"));
                 let reason = state.outage();
                 if state.index.fail_open() {
-                    warn!(%reason, "running Pods keep their policies, and by failOpen new Pods have none");
+                    warn!(%reason, "running Pods keep their policies and Egress, and by failOpen new Pods have neither");
                     self.send(state, Vec::new());
                 } else {
-                    warn!(%reason, "running Pods keep their policies, and new Pods wait");
+                    warn!(%reason, "running Pods keep their policies and Egress, and new Pods wait");
                 }
                 self.changed.notify_all();
             }

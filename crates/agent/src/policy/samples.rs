@@ -4,7 +4,6 @@
 //! The fixture of the saved view holds [`view`], which therefore cannot change.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use seine_api::cni::PodIdentity;
 use seine_model::policy::*;
@@ -59,7 +58,7 @@ pub fn pod(name: &str, host: u8, group: u64) -> LocalPod {
         addresses: addresses(host),
         selection: Selection {
             groups: groups(group),
-            ports: Arc::default(),
+            ..Selection::default()
         },
     }
 }

@@ -7,15 +7,18 @@ mod service;
 mod slice;
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::pin::pin;
 
 use futures::StreamExt;
 use kube::Client;
 use kube::runtime::watcher;
 use seine_api::config::ProxyConfig;
-use seine_model::Kind;
+use seine_kubernetes::Change;
+use seine_model::{DualStack, Kind};
 use tokio::sync::watch;
 
+use crate::egress::Listing;
 use crate::reconcile::Rows;
 use index::Index;
 
@@ -28,17 +31,19 @@ pub struct Location {
     pub zone: Option<Box<str>>,
 }
 
+/// `left` gets the ClusterIPs that are left to another proxy.
 pub async fn run(
     client: Client,
     config: &ProxyConfig,
     node_name: &str,
     mut location: watch::Receiver<Option<Location>>,
+    left: watch::Sender<Listing<DualStack<IpAddr>>>,
     rows: &Rows,
 ) -> Infallible {
     let mut services = pin!(seine_kubernetes::watch(
         client.clone(),
         watcher::Config::default(),
-        |object| service::project(object, config)
+        |object| Some(service::split(object, config))
     ));
     let mut slices = pin!(seine_kubernetes::watch(
         client,
@@ -51,7 +56,13 @@ pub async fn run(
     loop {
         tokio::select! {
             Some(changes) = services.next() => {
-                changes.into_iter().for_each(|change| index.set_service(change));
+                let mut others = Vec::new();
+                for Change { name, now } in changes {
+                    let (own, left) = now.map_or((None, None), |it| (it.own, it.left));
+                    others.push(Change { name: name.clone(), now: left });
+                    index.set_service(Change { name, now: own });
+                }
+                left.send_if_modified(|left| left.apply(others));
                 has_services = true;
             }
             Some(changes) = slices.next() => {

@@ -53,6 +53,29 @@ impl ServiceInfo {
     }
 }
 
+/// A Service, as far as it is this proxy's and as far as it is not.
+pub struct Split {
+    pub own: Option<ServiceInfo>,
+    /// The ClusterIPs that are left to another proxy, if any.
+    pub left: Option<DualStack<IpAddr>>,
+}
+
+pub fn split(service: core::Service, config: &ProxyConfig) -> Split {
+    let all: DualStack<_> = service.spec.iter().flat_map(cluster_ips).collect();
+    let own = project(service, config);
+    let served = own.as_ref().map(|own| own.cluster_ips).unwrap_or_default();
+    let left = all.iter().filter(|ip| served.iter().all(|it| it != *ip));
+    let left = Some(DualStack::from_iter(left)).filter(|left| !left.is_empty());
+    Split { own, left }
+}
+
+fn cluster_ips(spec: &core::ServiceSpec) -> impl Iterator<Item = IpAddr> {
+    let listed = spec.cluster_ips.iter().flatten().chain(&spec.cluster_ip);
+    listed
+        .filter_map(|text| text.parse::<IpAddr>().ok())
+        .map(|ip| ip.to_canonical())
+}
+
 /// `None` for a Service that is left alone: headless, ExternalName, another proxy's, or skipped.
 pub fn project(service: core::Service, config: &ProxyConfig) -> Option<ServiceInfo> {
     let metadata = &service.metadata;
@@ -72,11 +95,7 @@ pub fn project(service: core::Service, config: &ProxyConfig) -> Option<ServiceIn
         return None;
     }
 
-    let listed = spec.cluster_ips.iter().flatten().chain(&spec.cluster_ip);
-    let addresses = listed
-        .filter_map(|text| text.parse::<IpAddr>().ok())
-        .map(|ip| ip.to_canonical());
-    let cluster_ips: DualStack<_> = addresses
+    let cluster_ips: DualStack<_> = cluster_ips(&spec)
         .filter(|ip| !config.skip_services.contains(&SkipService::ClusterIp(*ip)))
         .collect();
     if cluster_ips.is_empty() {

@@ -350,3 +350,23 @@ proptest! {
         prop_assert_eq!(play(steps), play(last.into_values()));
     }
 }
+
+#[test]
+fn every_cluster_ip_is_either_served_or_left_to_another_proxy() {
+    let config = Bed::new("antreaProxy: {skipServices: [ns/skipped, 'fd5e:96::1']}").config;
+    let left = |name: &str, labels: Value, cluster_ips: &[&str]| {
+        let metadata = json!({"namespace": "ns", "name": name, "labels": labels});
+        let object = json!({"metadata": metadata, "spec": {"clusterIPs": cluster_ips}});
+        let split = service::split(serde_json::from_value(object).unwrap(), &config);
+        split.left.map(|left| left.to_string())
+    };
+    let (both, others) = (
+        ["10.96.0.1", "fd5e:96::1"],
+        json!({"service.kubernetes.io/service-proxy-name": "x"}),
+    );
+    assert_eq!(left("web", json!({}), &both[..1]), None);
+    assert_eq!(left("skipped", json!({}), &["None"]), None);
+    assert_eq!(left("web", json!({}), &both).unwrap(), both[1]);
+    assert_eq!(left("skipped", json!({}), &both).unwrap(), both.join(","));
+    assert_eq!(left("web", others, &both[..1]).unwrap(), both[0]);
+}

@@ -187,6 +187,7 @@ impl SavedView {
 mod tests {
     use std::os::unix::fs::PermissionsExt;
 
+    use seine_model::{Exit, Family};
     use tempfile::TempDir;
 
     use super::*;
@@ -252,6 +253,11 @@ mod tests {
         assert_eq!(after(|view| view.members.clear()), Some(MEMBERS_DELAY));
         assert_eq!(after(|view| view.pods.clear()), Some(Duration::ZERO));
         assert_eq!(after(|view| view.policies.clear()), Some(Duration::ZERO));
+        let close = |view: &mut View| {
+            let pod = view.pods.values_mut().next().unwrap();
+            pod.selection.exits = [Exit::Closed(Family::V6)].into_iter().collect();
+        };
+        assert_eq!(after(close), Some(Duration::ZERO));
         assert_eq!(after(|view| view.restricted = false), Some(Duration::ZERO));
     }
 }

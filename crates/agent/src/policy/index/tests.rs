@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use seine_model::DesiredState;
 use seine_model::policy::PolicyId;
+use seine_model::{DesiredState, Exit, Family};
 
 use super::*;
 use crate::policy::samples::*;
@@ -209,4 +209,15 @@ proptest! {
             prop_assert_eq!(index.attachments(), fresh.attachments());
         }
     }
+}
+
+#[test]
+fn a_change_of_a_pods_exits_alone_changes_its_row() {
+    let mut index = showing(true, false);
+    index.attach(link(1), occupant("web", 2));
+    let mut changed = view();
+    let selection = &mut changed.pods.get_mut(&pod_id("web")).unwrap().selection;
+    selection.exits = [Exit::Closed(Family::V4)].into_iter().collect();
+    let row = Update::Subject(link(1), Some(Subject::Selected(selection.clone())));
+    assert_eq!(show(&mut index, &changed), [row]);
 }
