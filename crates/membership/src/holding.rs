@@ -29,6 +29,8 @@ const PROBES: u32 = 4;
 /// The same, once a host has answered: a long wait gives loss many chances.
 const PROBES_AFTER_ANSWER: u32 = 12;
 const BLOCKED: Duration = Duration::from_secs(1);
+/// For each rank, before an owner that has let go tries again. Longer than a take.
+const BACKOFF: Duration = Duration::from_millis(300);
 
 const OFFER_PERIOD: Duration = Duration::from_millis(200);
 /// How long a Node keeps an address that it may no longer hold, if the owner does not accept it.
@@ -40,6 +42,8 @@ const REPEATS: [Duration; 3] = [
     Duration::from_secs(1),
     Duration::from_secs(2),
 ];
+/// Between later ones. A Node may have announced the address and died, all unheard by the owner.
+const REMINDER: Duration = Duration::from_secs(30);
 /// Between announcements that answer another host's.
 const DEFENCE: Duration = Duration::from_secs(1);
 
@@ -49,7 +53,9 @@ pub enum Role {
     /// There is no plan yet.
     Unknown,
     Owner {
-        has_successor: bool,
+        expires: bool,
+        /// 0 at the address's home. Owners that cannot hear each other differ in it.
+        rank: u32,
     },
     Other {
         owner: NodeId,
@@ -67,6 +73,7 @@ enum Stage {
 
 #[derive(Default)]
 struct Taking {
+    not_before: Option<Instant>,
     /// When the last probe went out.
     probed: Option<Instant>,
     misses: u32,
@@ -236,8 +243,12 @@ impl Holdings {
                 if let Some(heir) = heir {
                     links.send(*heir, Part::Handover(Step::Done, address));
                 }
-                *stage = Stage::Taking(Taking::default());
-                if !role.is_owner() {
+                if let Role::Owner { rank, .. } = *role {
+                    *stage = Stage::Taking(Taking {
+                        not_before: Some(now + BACKOFF * rank),
+                        ..Taking::default()
+                    });
+                } else {
                     self.entries.remove(&address);
                 }
             }
@@ -334,6 +345,9 @@ impl Taking {
         if self.handed_over {
             return None;
         }
+        if self.not_before.is_some_and(|at| now < at) {
+            return self.not_before;
+        }
         let wait = if self.misses == 0 {
             PROBE_PERIOD
         } else {
@@ -361,7 +375,7 @@ impl Holding {
     fn expires_as(&self, role: Role) -> bool {
         match role {
             Role::Unknown => self.until.is_some(),
-            Role::Owner { has_successor } => has_successor,
+            Role::Owner { expires, .. } => expires,
             Role::Other { .. } | Role::Unowned => true,
         }
     }
@@ -382,7 +396,9 @@ impl Holding {
         let yields = match role {
             Role::Unowned => true,
             Role::Other { .. } => self.challenged,
-            Role::Unknown | Role::Owner { .. } => false,
+            // Without gossip several take themselves for the owner, and only ARP can tell them.
+            Role::Owner { rank, .. } => rank > 0 && self.challenged && self.written,
+            Role::Unknown => false,
         };
         let mut deadlines = self.doubt_at.into_iter().chain(self.evict_at);
         yields || self.heir.is_some() || deadlines.any(|at| at <= now)
@@ -403,7 +419,7 @@ impl Holding {
     ) -> Option<Instant> {
         if std::mem::take(&mut self.challenged) {
             let earliest = self.announced.map_or(now, |at| at + DEFENCE);
-            self.announce_at.get_or_insert(earliest);
+            self.announce_at = self.announce_at.map(|at| at.min(earliest));
         }
         let mut offer_at = None;
         if let Role::Other { owner, .. } = role {
@@ -420,7 +436,7 @@ impl Holding {
         if self.announce_at.is_some_and(|at| at <= now) {
             actions.push(Action::Announce { address });
             self.announced = Some(now);
-            self.announce_at = REPEATS.get(self.repeats).map(|wait| now + *wait);
+            self.announce_at = Some(now + *REPEATS.get(self.repeats).unwrap_or(&REMINDER));
             self.repeats = REPEATS.len().min(self.repeats + 1);
         }
         self.announce_at

@@ -124,7 +124,8 @@ impl Membership {
         self.place(now);
         if gossips {
             self.visit(now);
-            self.detect(now, &mut actions);
+            // A verdict can give this Node another to watch.
+            while self.detect(now, &mut actions) {}
         }
         let rumours = self.roster.spread(now);
         if !rumours.is_empty()
@@ -298,7 +299,8 @@ impl Membership {
         self.detector.watch(id, purpose, neighbour, now);
     }
 
-    fn detect(&mut self, now: Instant, actions: &mut Vec<Action>) {
+    /// Returns whether there was a verdict.
+    fn detect(&mut self, now: Instant, actions: &mut Vec<Action>) -> bool {
         let findings = self.detector.tick(&mut self.links, now, actions);
         for id in findings.doubts {
             let mut asked = vec![id];
@@ -309,7 +311,7 @@ impl Membership {
                 asked.push(helper);
             }
         }
-        for (id, health) in findings.verdicts {
+        for &(id, health) in &findings.verdicts {
             let claim = Claim {
                 health,
                 ..self.roster.claim(id)
@@ -326,6 +328,7 @@ impl Membership {
                 self.links.send(to, Part::Verdict(id, claim));
             }
         }
+        !findings.verdicts.is_empty()
     }
 
     /// A live peer at random.
@@ -350,7 +353,8 @@ fn role(placement: &Placement, me: Option<Index>, address: IpAddr) -> Role {
     match placement.owners[position] {
         Err(_) => Role::Unowned,
         Ok(owner) if Some(owner) == me => Role::Owner {
-            has_successor: placement.successor(slot, &[owner]).is_some(),
+            expires: placement.could_be_taken(slot, owner),
+            rank: placement.rank(slot, owner),
         },
         Ok(owner) => Role::Other {
             owner: plan.members()[owner].id,

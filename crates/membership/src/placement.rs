@@ -6,6 +6,8 @@ use crate::roster::Health;
 
 /// Of each owner. With two, an owner that dies together with its successor is still noticed.
 const WATCHERS: usize = 2;
+/// Bounds the wait that a rank stands for.
+const MAX_RANK: usize = 30;
 
 #[derive(Default)]
 pub struct Placement {
@@ -58,6 +60,25 @@ impl Placement {
     pub fn successor(&self, slot: &Slot, without: &[Index]) -> Option<Index> {
         let fit = |index| self.health[index] == Health::Alive && !without.contains(&index);
         self.plan.choose(slot, &self.load, fit)
+    }
+
+    /// Whether another Node could take the address from `owner`. One that finds most Nodes gone is
+    /// likely to be cut off itself, with its successors alive.
+    pub fn could_be_taken(&self, slot: &Slot, owner: Index) -> bool {
+        let gone = || self.health.iter().filter(|it| **it == Health::Gone).count();
+        self.successor(slot, &[owner]).is_some()
+            || slot.candidates.len() > 1 && 2 * gone() > self.health.len()
+    }
+
+    /// 0 for the address's home. Otherwise it counts the candidates before `owner` that are out of
+    /// hearing, so owners that cannot hear each other get different ranks.
+    pub fn rank(&self, slot: &Slot, owner: Index) -> u32 {
+        if slot.home == Some(owner) {
+            return 0;
+        }
+        let before = slot.candidates.iter().take_while(|it| **it < owner);
+        let unheard = before.filter(|it| self.health[**it] != Health::Alive);
+        1 + unheard.take(MAX_RANK).count() as u32
     }
 
     /// The live owners that `watcher` is to watch: an owner's watchers are the first successors of

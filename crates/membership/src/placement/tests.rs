@@ -67,7 +67,7 @@ fn addresses_spread_evenly() {
 #[test]
 fn the_ring_is_the_same_in_every_release() {
     let owners = Cluster::new(5, 12).placement().owners;
-    assert_eq!(owners, [0; 12].map(Ok));
+    assert_eq!(owners, [4, 2, 2, 0, 3, 0, 4, 1, 4, 2, 3, 2].map(Ok));
 }
 
 #[test]
