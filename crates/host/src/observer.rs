@@ -35,8 +35,8 @@ impl Observer {
         transport::usable_addresses(&mut self.netlink()?)
     }
 
-    /// The subnets of a link's addresses, without link-local ones and single hosts. Empty if there
-    /// is no such link.
+    /// Where a link's neighbours are: the subnets of its addresses, and its routes that have no
+    /// gateway. Empty if there is no such link.
     pub fn subnets(&self, interface: &InterfaceName) -> Result<Vec<IpNet>, Error> {
         transport::subnets(&mut self.netlink()?, interface)
     }

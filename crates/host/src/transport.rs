@@ -9,7 +9,7 @@ use seine_model::wiring::GATEWAY_MAC;
 use seine_model::{DualStack, Family, InterfaceName, Mtu, Transport, TransportSelector};
 
 use crate::egress::is_pool_address;
-use crate::netlink::{Address, Link, Rtnetlink};
+use crate::netlink::{Address, Link, NextHop, Rtnetlink};
 use crate::{Error, links};
 
 /// A link that is not ours, and its usable addresses, the best first.
@@ -72,7 +72,18 @@ pub fn subnets(netlink: &mut Rtnetlink, interface: &InterfaceName) -> Result<Vec
     };
     let mut addresses = netlink.addresses(Some(link.index))?;
     addresses.retain(|a| !a.is_link_local() && a.net.prefix_len() < a.net.max_prefix_len());
-    let subnets: BTreeSet<_> = addresses.iter().map(|a| a.net.trunc()).collect();
+    let mut subnets: BTreeSet<_> = addresses.iter().map(|a| a.net.trunc()).collect();
+    // DHCPv6 gives single addresses, and leaves it to a route to say who the neighbours are.
+    for family in Family::ALL {
+        let mut routes = netlink.routes(family, None)?;
+        routes.retain(|route| {
+            route.table == libc::RT_TABLE_MAIN
+                && route.next_hop == NextHop::Direct(link.index)
+                && !route.is_default()
+                && !matches!(route.destination.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local())
+        });
+        subnets.extend(routes.iter().map(|route| route.destination));
+    }
     Ok(subnets.into_iter().collect())
 }
 

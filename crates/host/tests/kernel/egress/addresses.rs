@@ -253,7 +253,7 @@ fn a_pool_address_is_never_the_transport_nor_a_source_of_the_nodes_choosing() {
     assert_eq!(node.observer.addresses().unwrap(), NODE.map(ip).into());
     assert_eq!(
         node.observer.subnets(&eth0).unwrap(),
-        ["fd5e:18::/64".parse().unwrap()]
+        ["198.18.0.100/32", "fd5e:18::/64"].map(|it| it.parse().unwrap())
     );
     let transport = |selector| node.observer.transport(&selector).map(|t| t.addresses).ok();
     assert_eq!(
