@@ -26,9 +26,9 @@ use super::store::Store;
 use crate::policy::{self, NotAdmitted};
 use crate::reconcile::{RowError, Rows};
 
-/// For a starting agent to install the Node's row.
-const NODE_TIMEOUT: Duration = Duration::from_secs(5);
-const NODE_POLL: Duration = Duration::from_millis(20);
+/// For a starting agent to install the Node's row, and again those of Egress.
+const SETUP_TIMEOUT: Duration = Duration::from_secs(5);
+const SETUP_POLL: Duration = Duration::from_millis(20);
 /// For an earlier operation on the same attachment.
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(20);
 const ROW_TIMEOUT: Duration = Duration::from_secs(15);
@@ -141,6 +141,13 @@ impl Attachments {
         self.policy
             .admit(owner.pod.as_ref())
             .map_err(not_admitted)?;
+        if owner
+            .pod
+            .as_ref()
+            .is_some_and(|pod| self.policy.has_exit(pod))
+        {
+            self.await_exemptions()?;
+        }
         let claim = self.claim(attachment)?;
         let link = claim.link();
         // A runtime that gives up kills the plugin and sends DEL, which may have overtaken us.
@@ -345,19 +352,32 @@ impl Attachments {
     }
 
     fn node(&self) -> Result<NodeNetwork, Error> {
-        let deadline = Instant::now() + NODE_TIMEOUT;
-        loop {
-            if let Some(node) = self.node.borrow().clone() {
-                return Ok(node);
-            }
-            if Instant::now() >= deadline {
-                let msg = "the Seine agent has not set up this Node's network yet";
-                return Err(Error::new(Code::TRY_AGAIN_LATER, msg)
-                    .because("its log and its /readyz say what it waits for"));
-            }
-            // The channel has no blocking wait, and this runs only while the agent starts.
-            thread::sleep(NODE_POLL);
+        await_setup("this Node's network", || self.node.borrow().clone())
+    }
+
+    /// On an empty kernel an Egress would capture what it must leave alone.
+    fn await_exemptions(&self) -> Result<(), Error> {
+        let progress = self.rows.progress();
+        await_setup("Egress", || {
+            let rows = progress.borrow()[Kind::Egress as usize];
+            (rows.in_sync && rows.dirty == rows.failed).then_some(())
+        })
+    }
+}
+
+fn await_setup<T>(what: &str, look: impl Fn() -> Option<T>) -> Result<T, Error> {
+    let deadline = Instant::now() + SETUP_TIMEOUT;
+    loop {
+        if let Some(found) = look() {
+            return Ok(found);
         }
+        if Instant::now() >= deadline {
+            let msg = format!("the Seine agent has not set up {what} yet");
+            return Err(Error::new(Code::TRY_AGAIN_LATER, msg)
+                .because("its log and its /readyz say what it waits for"));
+        }
+        // The channels have no blocking wait, and this runs only while the agent starts.
+        thread::sleep(SETUP_POLL);
     }
 }
 

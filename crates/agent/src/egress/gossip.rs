@@ -107,7 +107,10 @@ impl Gossip {
                 .read(&mut [0; 256])
                 .is_ok_and(|it| it > 0)
             {}
-            while let Ok(input) = self.inbox.inputs.try_recv() {
+            // Each wish is whole and costs a new ring, so of a burst only the last counts.
+            let (mut wishes, others): (Vec<_>, Vec<_>) = (self.inbox.inputs.try_iter())
+                .partition(|input| matches!(input, Input::Wanted(..)));
+            for input in others.into_iter().chain(wishes.pop()) {
                 self.take(input, now);
             }
             self.sockets.mend(now);

@@ -19,6 +19,8 @@ pub enum Standing {
     /// This Node should hold it, and has no key to gossip with.
     NoKey,
     NoOwner(NoOwner),
+    /// Only this other Node can hold it, and its agent has long been silent.
+    OwnerAway(String),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

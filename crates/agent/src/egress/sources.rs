@@ -12,8 +12,9 @@ use kube::{Api, Client};
 use seine_api::crd::ExternalIpPool;
 use seine_api::egress::Pool;
 use seine_kubernetes::{Change, ObjectName, Watch};
-use seine_model::{DualStack, Transport, WriteError};
+use seine_model::{Transport, WriteError};
 use tokio::sync::watch;
+use tokio::time::MissedTickBehavior;
 
 use super::Context;
 use super::exemptions::{self, Exemptions};
@@ -22,17 +23,19 @@ use super::keeper::Wanted;
 use super::listing::Listing;
 use super::nodes::NodeFacts;
 use super::objects::{self, Claim};
-use super::plan::{Objects, Source};
+use super::plan::{Objects, Source, Whereabouts};
 use super::saved::Link;
 use super::status::Statuses;
 
 const ADDRESSES_RETRY: Duration = Duration::from_secs(2);
+/// A route to the link's neighbours can come without a change of address.
+const SUBNETS_RECHECK: Duration = Duration::from_secs(30);
 
 /// What other parts of the agent follow already.
 pub struct Shared {
     pub nodes: watch::Receiver<Listing<NodeFacts>>,
-    /// The ClusterIPs that Seine's proxy leaves to another. Never listed where it is off.
-    pub left_services: watch::Receiver<Listing<DualStack<IpAddr>>>,
+    /// The Services' addresses that Seine's proxy leaves to another. Never listed where it is off.
+    pub left_services: watch::Receiver<Listing<Vec<IpAddr>>>,
     pub address_changes: watch::Receiver<()>,
 }
 
@@ -46,6 +49,7 @@ struct Sources<'a> {
     /// As in the Node's row in the kernel.
     transport: Option<Transport>,
     addresses: Option<BTreeSet<IpAddr>>,
+    subnets: Vec<IpNet>,
     addresses_failed: bool,
     exemptions: Exemptions,
     /// As the gossip thread was last told, and how often it has been.
@@ -78,6 +82,7 @@ pub async fn follow(
         pools: Listing::default(),
         transport: None,
         addresses: None,
+        subnets: Vec::new(),
         addresses_failed: false,
         exemptions: Exemptions::default(),
         wanted: None,
@@ -85,6 +90,8 @@ pub async fn follow(
         sources: BTreeMap::new(),
     };
     context.awaited.send_replace(all.awaited());
+    let mut recheck = tokio::time::interval(SUBNETS_RECHECK);
+    recheck.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         let changed = tokio::select! {
             mut changes = egresses.next() => {
@@ -113,6 +120,7 @@ pub async fn follow(
             Ok(()) = all.ranges.changed() => true,
             Ok(()) = all.shared.address_changes.changed() => all.read_addresses(),
             () = tokio::time::sleep(ADDRESSES_RETRY), if all.addresses_failed => all.read_addresses(),
+            _ = recheck.tick() => all.read_addresses(),
             Ok(()) = report.changed() => false,
             () = statuses.progress() => false,
         };
@@ -164,8 +172,9 @@ impl Sources<'_> {
         let failed_before = std::mem::replace(&mut self.addresses_failed, result.is_err());
         match result {
             Ok((addresses, subnets)) => {
-                gossip.send(Input::Subnets(subnets));
-                self.addresses.replace(addresses) != self.addresses
+                gossip.send(Input::Subnets(subnets.clone()));
+                let moved = std::mem::replace(&mut self.subnets, subnets) != self.subnets;
+                self.addresses.replace(addresses) != self.addresses || moved
             }
             Err(error) => {
                 if !failed_before {
@@ -207,6 +216,7 @@ impl Sources<'_> {
             claims: self.claims.all()?,
             pools: self.pools.all()?,
             nodes: nodes.all()?,
+            subnets: &self.subnets,
         };
 
         let configured = config
@@ -220,16 +230,22 @@ impl Sources<'_> {
         let addresses = of_nodes
             .flat_map(|node| exemptions::of_node(node, own))
             .chain(local.iter().copied())
-            .chain(left.flat_map(DualStack::iter))
+            .chain(left.flatten().copied())
             .filter(|address| own.iter().all(|own| own != *address));
         // Before the gossip thread hears, since that declares the kind in sync.
         rows.update(self.exemptions.set(ranges.copied(), addresses));
 
         let (layout, sources) = objects.resolve(config.max_ips_per_node);
+        let mut statics = objects.statics(local, config.mode.fallback_to_node);
+        for source in sources.values() {
+            if let Source::Reserved(address, _) = source {
+                statics.entry(*address).or_insert(Whereabouts::Nowhere);
+            }
+        }
         self.sources = sources;
         let wanted = Wanted {
             layout: Arc::new(layout),
-            statics: objects.statics(local, config.mode.fallback_to_node),
+            statics,
         };
         if self.wanted.as_ref() != Some(&wanted) {
             self.revision += 1;

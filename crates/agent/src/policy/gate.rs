@@ -64,6 +64,10 @@ impl Feature {
         }
     }
 
+    pub fn has_exit(&self, pod: &PodIdentity) -> bool {
+        self.state().index.has_exit(pod)
+    }
+
     pub fn address_advice(&self, pod: Option<&PodIdentity>) -> AddressAdvice {
         let state = self.state();
         state.index.advice(pod, state.is_connected())

@@ -15,7 +15,7 @@ use kube::Client;
 use kube::runtime::watcher;
 use seine_api::config::ProxyConfig;
 use seine_kubernetes::Change;
-use seine_model::{DualStack, Kind};
+use seine_model::Kind;
 use tokio::sync::watch;
 
 use crate::egress::Listing;
@@ -31,13 +31,13 @@ pub struct Location {
     pub zone: Option<Box<str>>,
 }
 
-/// `left` gets the ClusterIPs that are left to another proxy.
+/// `left` gets the addresses that are left to another proxy.
 pub async fn run(
     client: Client,
     config: &ProxyConfig,
     node_name: &str,
     mut location: watch::Receiver<Option<Location>>,
-    left: watch::Sender<Listing<DualStack<IpAddr>>>,
+    left: watch::Sender<Listing<Vec<IpAddr>>>,
     rows: &Rows,
 ) -> Infallible {
     let mut services = pin!(seine_kubernetes::watch(

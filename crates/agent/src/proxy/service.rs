@@ -56,17 +56,29 @@ impl ServiceInfo {
 /// A Service, as far as it is this proxy's and as far as it is not.
 pub struct Split {
     pub own: Option<ServiceInfo>,
-    /// The ClusterIPs that are left to another proxy, if any.
-    pub left: Option<DualStack<IpAddr>>,
+    /// The ClusterIPs and load balancer addresses that are left to another proxy, if any. Not
+    /// `externalIPs`: any tenant can set those, and would get round an Egress.
+    pub left: Option<Vec<IpAddr>>,
 }
 
 pub fn split(service: core::Service, config: &ProxyConfig) -> Split {
     let all: DualStack<_> = service.spec.iter().flat_map(cluster_ips).collect();
+    let balanced = Vec::from_iter(load_balancer_ips(&service));
     let own = project(service, config);
     let served = own.as_ref().map(|own| own.cluster_ips).unwrap_or_default();
     let left = all.iter().filter(|ip| served.iter().all(|it| it != *ip));
-    let left = Some(DualStack::from_iter(left)).filter(|left| !left.is_empty());
+    let left = Some(Vec::from_iter(left.chain(balanced))).filter(|left| !left.is_empty());
     Split { own, left }
+}
+
+/// Those that kube-proxy translates on the Node.
+fn load_balancer_ips(service: &core::Service) -> impl Iterator<Item = IpAddr> {
+    let balancer = service.status.iter().flat_map(|it| &it.load_balancer);
+    balancer
+        .flat_map(|it| it.ingress.iter().flatten())
+        .filter(|ingress| ingress.ip_mode.as_deref() != Some("Proxy"))
+        .filter_map(|ingress| ingress.ip.as_ref()?.parse::<IpAddr>().ok())
+        .map(|ip| ip.to_canonical())
 }
 
 fn cluster_ips(spec: &core::ServiceSpec) -> impl Iterator<Item = IpAddr> {

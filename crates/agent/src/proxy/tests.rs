@@ -358,7 +358,9 @@ fn every_cluster_ip_is_either_served_or_left_to_another_proxy() {
         let metadata = json!({"namespace": "ns", "name": name, "labels": labels});
         let object = json!({"metadata": metadata, "spec": {"clusterIPs": cluster_ips}});
         let split = service::split(serde_json::from_value(object).unwrap(), &config);
-        split.left.map(|left| left.to_string())
+        split
+            .left
+            .map(|left| Vec::from_iter(left.iter().map(ToString::to_string)).join(","))
     };
     let (both, others) = (
         ["10.96.0.1", "fd5e:96::1"],
@@ -369,4 +371,20 @@ fn every_cluster_ip_is_either_served_or_left_to_another_proxy() {
     assert_eq!(left("web", json!({}), &both).unwrap(), both[1]);
     assert_eq!(left("skipped", json!({}), &both).unwrap(), both.join(","));
     assert_eq!(left("web", others, &both[..1]).unwrap(), both[0]);
+}
+
+#[test]
+fn a_load_balancers_address_is_left_to_kube_proxy_and_an_external_ip_is_not_trusted() {
+    let ingress =
+        json!([{"ip": "198.18.5.1"}, {"ip": "198.18.5.2", "ipMode": "Proxy"}, {"hostname": "lb"}]);
+    let object = json!({
+        "metadata": {"namespace": "ns", "name": "web"},
+        "spec": {"clusterIP": "10.96.0.1", "externalIPs": ["198.18.5.3"]},
+        "status": {"loadBalancer": {"ingress": ingress}},
+    });
+    let split = service::split(
+        serde_json::from_value(object).unwrap(),
+        &Bed::new("{}").config,
+    );
+    assert_eq!(split.left, Some(vec![[198, 18, 5, 1].into()]));
 }

@@ -324,7 +324,12 @@ impl Keeper {
     }
 
     fn review(&mut self) {
+        // Nobody can reach a Node without an address, so it would count as alive for good.
+        let nodes = self.layout.as_ref().map(|layout| &layout.nodes);
+        let node = |name: &str| nodes?.get(name);
         let members = self.membership.members();
+        let members =
+            members.filter(|(name, _)| node(name).is_some_and(|it| !it.addresses.is_empty()));
         let members: BTreeMap<_, _> = members.map(|(name, it)| (name.to_owned(), it)).collect();
         for (node, state) in &members {
             if self.members.get(node).unwrap_or(&MemberState::Alive) != state {
@@ -365,6 +370,9 @@ impl Keeper {
         match (ownership.owner, ownership.local) {
             _ if self.phase != Phase::Settled => None,
             (Err(reason), _) => Some(Standing::NoOwner(reason)),
+            (Ok(owner), _) if self.members.get(owner) == Some(&MemberState::Lapsed) => {
+                Some(Standing::OwnerAway(owner.to_owned()))
+            }
             (_, Local::Blocked(mac)) => Some(Standing::Contested(mac)),
             (_, Local::Taking) if !self.has_keys => Some(Standing::NoKey),
             _ => None,

@@ -230,3 +230,22 @@ fn a_static_address_of_this_node_stays_static_though_a_pool_hands_it_out() {
         assert_eq!(*tenure, Tenure::Static);
     }
 }
+
+#[test]
+fn a_silent_owner_is_named_and_a_node_without_an_address_is_no_member() {
+    let mut plan = Layout::clone(&layout(&["b"], &[1]));
+    for (name, address) in [("b", Some([198, 19, 0, 2].into())), ("c", None::<IpAddr>)] {
+        let node = Node {
+            addresses: address.into_iter().collect(),
+            ..plan.nodes["a"].clone()
+        };
+        plan.nodes.insert(name.to_owned(), node);
+    }
+    let mut bed = Bed::new(None, None, false);
+    bed.list(Arc::new(plan));
+    bed.run(5 * SECOND);
+    assert_eq!(bed.standing(1), None);
+    bed.run(LEASE);
+    assert_eq!(bed.standing(1), Some(&Standing::OwnerAway("b".to_owned())));
+    assert_eq!(Vec::from_iter(bed.keeper.view.members.keys()), ["a", "b"]);
+}

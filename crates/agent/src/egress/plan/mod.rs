@@ -1,9 +1,10 @@
 //! From the cluster's objects to which Nodes may hold which addresses. No I/O, and nothing of this
-//! Node's, so that every agent comes to the same result.
+//! Node's but its subnets, so that the agents on one link come to the same result.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use seine_api::egress::{Pool, Wish};
 use seine_kubernetes::ObjectName;
 use seine_membership as membership;
@@ -41,6 +42,8 @@ impl Layout {
 pub enum Source {
     Static(IpAddr),
     Pool(IpAddr),
+    /// A pool gave it, and it is the network or broadcast address of this subnet.
+    Reserved(IpAddr, IpNet),
     Unallocated,
 }
 
@@ -48,9 +51,11 @@ pub struct Objects<'a> {
     pub claims: &'a BTreeMap<ObjectName, Claim>,
     pub pools: &'a BTreeMap<ObjectName, Pool>,
     pub nodes: &'a BTreeMap<ObjectName, NodeFacts>,
+    /// Of the transport's link.
+    pub subnets: &'a [IpNet],
 }
 
-/// What has become of a static address.
+/// What has become of an address that membership does not place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Whereabouts {
     Here,
@@ -76,9 +81,13 @@ impl Objects<'_> {
                     Some((name, pool))
                         if pool.ranges.contains(*address) && taken.insert(address) =>
                     {
-                        let used = pools.entry(name).or_insert_with(|| self.unused(pool));
-                        used.addresses.insert(*address, claim.created);
-                        Source::Pool(*address)
+                        if let Some(subnet) = self.subnet_reserving(*address) {
+                            Source::Reserved(*address, subnet)
+                        } else {
+                            let used = pools.entry(name).or_insert_with(|| self.unused(pool));
+                            used.addresses.insert(*address, claim.created);
+                            Source::Pool(*address)
+                        }
                     }
                     _ => Source::Unallocated,
                 },
@@ -115,6 +124,15 @@ impl Objects<'_> {
             }
         }
         statics
+    }
+
+    /// No host answers a probe for such an address, so it would pass for free.
+    fn subnet_reserving(&self, address: IpAddr) -> Option<IpNet> {
+        self.subnets.iter().copied().find(|subnet| {
+            subnet.max_prefix_len() - subnet.prefix_len() > 1
+                && (address == subnet.network()
+                    || address.is_ipv4() && address == subnet.broadcast())
+        })
     }
 
     fn unused(&self, pool: &Pool) -> membership::Pool {

@@ -15,6 +15,7 @@ struct Bed {
     claims: BTreeMap<ObjectName, Claim>,
     pools: BTreeMap<ObjectName, Pool>,
     nodes: BTreeMap<ObjectName, NodeFacts>,
+    subnets: Vec<IpNet>,
 }
 
 fn name(name: &str) -> ObjectName {
@@ -56,6 +57,7 @@ impl Bed {
             claims: &self.claims,
             pools: &self.pools,
             nodes: &self.nodes,
+            subnets: &self.subnets,
         }
     }
 }
@@ -140,4 +142,20 @@ fn a_static_address_is_nowhere_only_with_fallback_and_if_every_status_says_so() 
     assert_eq!(found(&bed, &[ip(1)], true), Whereabouts::Here);
     bed.egress("a", 0, spec, json!({}));
     assert_eq!(found(&bed, &[], true), Whereabouts::Elsewhere);
+}
+
+#[test]
+fn the_network_and_broadcast_addresses_of_the_link_are_not_planned() {
+    let mut bed = Bed::with_pool();
+    bed.subnets = Vec::from(["198.18.9.4/30", "198.18.9.8/31"].map(|it| it.parse().unwrap()));
+    for host in 4..=8 {
+        let spec = json!({"externalIPPool": "edge", "egressIP": ip(host)});
+        bed.egress(&format!("e{host}"), 0, spec, json!({}));
+    }
+    let (layout, sources) = bed.objects().resolve(255);
+    assert_eq!(Vec::from_iter(layout.addresses()), [5, 6, 8].map(ip));
+    assert_eq!(
+        sources[&name("e7")],
+        Source::Reserved(ip(7), bed.subnets[0])
+    );
 }

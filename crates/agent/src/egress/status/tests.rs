@@ -123,3 +123,10 @@ fn a_verdict_keeps_the_controllers_condition_and_is_not_written_twice() {
     );
     assert_eq!(full.render("b", &cleared, "t4"), cleared);
 }
+
+#[test]
+fn an_absent_owner_is_reported_unless_its_kernel_may_still_hold_the_address() {
+    let view = view(Lapsed, Some(Standing::OwnerAway("c".to_owned())));
+    let count = |named| speakers(&view, "web", Source::Pool(IP), named).len();
+    assert_eq!(["", "c"].map(count), [1, 0]);
+}

@@ -5,6 +5,7 @@
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use seine_api::crd::{Condition, EgressStatus};
 use seine_api::egress::{ASSIGNED, ASSIGNMENT_ERROR, IP_ASSIGNED, KEY_SECRET, MAX_IPS_ANNOTATION};
 use seine_membership::{MemberState, NoOwner};
@@ -20,6 +21,8 @@ pub enum Verdict {
     Contested(IpAddr, MacAddr),
     NoKey,
     NoOwner(NoOwner),
+    OwnerAway(String),
+    Reserved(IpAddr, IpNet),
     /// This Node has let a pool address go, and no other has said that it took it.
     Released(IpAddr),
     NotHeld(IpAddr),
@@ -54,8 +57,12 @@ impl<'a> Judge<'a> {
     pub fn verdict(&self, egress: &str, source: Source, status: &EgressStatus) -> Option<Verdict> {
         let named = self.named(&status.egress_node);
         let speaks = named == Named::This || named != Named::Alive && self.is_chosen(egress);
-        let (Source::Static(address) | Source::Pool(address)) = source else {
-            return speaks.then_some(Verdict::Unallocated);
+        let address = match source {
+            Source::Static(address) | Source::Pool(address) => address,
+            Source::Reserved(address, subnet) => {
+                return speaks.then_some(Verdict::Reserved(address, subnet));
+            }
+            Source::Unallocated => return speaks.then_some(Verdict::Unallocated),
         };
         let unclaimed = matches!(named, Named::This | Named::Nobody);
         let (verdict, stands) = match (self.view.addresses.get(&address), source) {
@@ -67,6 +74,9 @@ impl<'a> Judge<'a> {
             (Some(Standing::Contested(mac)), _) => (Verdict::Contested(address, *mac), unclaimed),
             (Some(Standing::NoKey), _) => (Verdict::NoKey, unclaimed),
             (Some(Standing::NoOwner(reason)), _) => (Verdict::NoOwner(*reason), speaks),
+            (Some(Standing::OwnerAway(owner)), _) => {
+                (Verdict::OwnerAway(owner.clone()), speaks && unclaimed)
+            }
             (None, Source::Static(_)) => (Verdict::NotHeld(address), speaks && unclaimed),
             (None, _) => (Verdict::Released(address), named == Named::This),
         };
@@ -145,6 +155,12 @@ impl Verdict {
             }
             Self::NoOwner(reason @ NoOwner::AllFull) => format!(
                 "{reason}: raise egress.maxEgressIPsPerNode or {MAX_IPS_ANNOTATION}, or select more Nodes"
+            ),
+            Self::OwnerAway(owner) => format!(
+                "Node {owner} should hold the address, and its agent does not answer: start it, and let gossip reach it"
+            ),
+            Self::Reserved(address, subnet) => format!(
+                "{address} is the network or broadcast address of the Nodes' subnet {subnet}: set egressIP to another"
             ),
             Self::Released(address) => {
                 format!("Node {node} has let {address} go, and no Node has taken it yet")

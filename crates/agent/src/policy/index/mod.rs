@@ -163,6 +163,12 @@ impl Index {
         both.is_some_and(|(pod, link)| pod.addresses != link.occupant.addresses)
     }
 
+    /// Whether an Egress selects the Pod.
+    pub fn has_exit(&self, pod: &PodIdentity) -> bool {
+        let listed = self.find(pod).and_then(|id| self.view.pods.get(&id));
+        listed.is_some_and(|pod| !pod.selection.exits.is_empty())
+    }
+
     pub fn admission(&self, pod: Option<&PodIdentity>, connected: bool) -> Admission {
         let listed = |pod| {
             self.find(pod)
