@@ -20,6 +20,8 @@ pub enum Error {
     Busy,
     #[error("the lab needs {}; `seine-lab setup` installs what is missing", .0.join(", "))]
     Missing(Vec<String>),
+    #[error("interrupted")]
+    Interrupted,
     /// The request cannot be met as it stands.
     #[error("{0}")]
     Invalid(String),

@@ -6,11 +6,11 @@ use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
-use anyhow::{Context, Result};
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Parser, Subcommand};
 use seine_lab::{Datapath, Host, IpFamily, KubeProxy, Lab, Network, Node, Options, Target, bench};
 use serde::Serialize;
 
@@ -62,9 +62,10 @@ enum Command {
     },
     /// Run a benchmark, on the running lab or on one of its own
     Bench {
+        #[command(subcommand)]
         name: Benchmark,
         /// Print the results, with every round, as JSON
-        #[arg(long)]
+        #[arg(long, global = true)]
         json: bool,
     },
     /// Remove the lab, or what is left of one
@@ -106,12 +107,18 @@ struct Up {
     keep_failed: bool,
 }
 
-#[derive(Clone, ValueEnum)]
+#[derive(Subcommand)]
 enum Benchmark {
     /// Seine against the reference network and a bare veth pair
     Datapath,
     /// The time from a write to Realized, and the connection rate under 10,000 rules
     Policy,
+    /// The gap in a Pod's traffic when the Node that holds its Egress IP is cut
+    Failover {
+        /// How long to keep every core busy afterwards; 0 skips that
+        #[arg(long, value_name = "SECONDS", default_value_t = 300)]
+        saturate: u64,
+    },
 }
 
 fn main() -> ExitCode {
@@ -164,6 +171,11 @@ fn run(command: Command) -> Result<()> {
             match name {
                 Benchmark::Datapath => print_report(&bench::datapath::run(progress)?, json)?,
                 Benchmark::Policy => print_report(&bench::policy::run(progress)?, json)?,
+                Benchmark::Failover { saturate } => {
+                    let report = bench::failover::run(Duration::from_secs(saturate), progress)?;
+                    print_report(&report, json)?;
+                    ensure!(!report.leaked(), "traffic left from another address");
+                }
             }
         }
         Command::Down => say(if Lab::stop()? {

@@ -114,6 +114,7 @@ fn the_commands_work_outside_the_checkout() -> Outcome {
     assert!(
         tour.contains("ClusterIP")
             && tour.contains("Policy blocks")
+            && tour.contains("Egress failover")
             && tour.lines().all(|line| line.starts_with("ok")),
         "{tour}"
     );

@@ -2,6 +2,7 @@
 
 mod borrowed;
 pub mod datapath;
+pub mod failover;
 mod load;
 pub mod policy;
 mod series;

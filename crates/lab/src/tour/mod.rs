@@ -3,6 +3,7 @@
 //! Clients and servers are real sockets in the network namespaces of real Pods.
 
 mod echo;
+mod egress;
 mod policy;
 mod restart;
 
@@ -122,6 +123,13 @@ pub fn run(lab: &Lab, say: impl Fn(&str)) -> Result<()> {
             restart::under_traffic(lab, client, &far, steady)
         })?,
         Network::Reference => tour.skip("Killing the agent", "the reference network has none"),
+    }
+    if lab.options.network == Network::Reference {
+        tour.skip("Egress", "the reference network has none");
+    } else if let Some(why) = crate::egress::ruled_out(lab, &tour.values) {
+        tour.skip("Egress", why);
+    } else {
+        egress::show(&tour, &workload, &far)?;
     }
     Ok(())
 }

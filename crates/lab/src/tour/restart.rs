@@ -1,4 +1,4 @@
-//! The tour's last step: an agent is killed while its Node carries traffic.
+//! A step of the tour: an agent is killed while its Node carries traffic.
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr, UdpSocket};

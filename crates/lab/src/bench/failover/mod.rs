@@ -1,0 +1,73 @@
+//! The failover benchmark: how long an Egress IP is away when its Node is cut, and whether a busy
+//! machine moves any.
+
+mod report;
+mod saturation;
+
+use std::collections::BTreeSet;
+use std::thread;
+use std::time::Duration;
+
+pub use self::report::Report;
+use super::borrowed::Borrowed;
+use crate::egress::{self, Egresses, Probe};
+use crate::interrupt::Deferred;
+use crate::site::Lock;
+use crate::workload::{PodSpec, Workload};
+use crate::{Error, Host, Result, chart};
+
+const NODES: u8 = 3;
+const CUTS: u32 = 20;
+/// Each cut comes later by its share of this, so that cuts do not keep step with gossip's timers.
+const STAGGER: Duration = Duration::from_secs(1);
+
+/// Measures the running lab, or else one that it starts and removes. Then it keeps every core busy
+/// for `saturation`, unless that is zero.
+pub fn run(saturation: Duration, progress: impl Fn(&str)) -> Result<Report> {
+    let _signals = Deferred::begin()?;
+    let mut borrowed = Borrowed::default();
+    let lab = {
+        let _lock = Lock::take()?;
+        borrowed.lab(NODES, &progress)?
+    };
+    if let Some(why) = egress::ruled_out(&lab, &chart::installed_values(&lab)?) {
+        return Err(Error::Invalid(format!(
+            "the benchmark needs Egress, and {why}"
+        )));
+    }
+    let (workload, nodes) = (Workload::new(&lab, "bench")?, lab.nodes());
+    let pod = |name, index: usize| PodSpec {
+        name,
+        node: nodes[index],
+        app: "client",
+    };
+    let pods = workload.pods([pod("client-1", 0), pod("client-2", 1), pod("client-3", 2)])?;
+    let addresses = Vec::from_iter(egress::addresses(lab.addresses(Host::Outside)?[0]));
+    let egress_ip = addresses[0];
+    let egresses = Egresses::create(&lab, &workload, addresses)?;
+    let owner = egresses.owners()?[0];
+
+    // With three Nodes, one of the two that take turns is on the successor.
+    let clients = Vec::from_iter(pods.iter().filter(|pod| pod.node != owner));
+    let (mut failovers, mut sources) = (Vec::new(), BTreeSet::new());
+    for (cut, client) in (1..=CUTS).zip(clients.iter().cycle()) {
+        let mut probe = Probe::open(&lab, client, egress_ip)?;
+        thread::sleep(STAGGER + STAGGER * cut / CUTS);
+        let failover = egresses.fail_over(&mut probe)?;
+        progress(&format!(
+            "Cut {cut} of {CUTS}: from {owner} to {}, with a gap of {:.0?} on {}",
+            failover.successor, failover.away.gap, client.node
+        ));
+        failovers.push(failover);
+        sources.append(&mut probe.sources);
+    }
+
+    let mut saturated = None;
+    if !saturation.is_zero() {
+        progress(&format!("Keeping every core busy for {saturation:?}"));
+        let mut probe = Probe::open(&lab, clients[0], egress_ip)?;
+        saturated = Some(saturation::measure(&egresses, &mut probe, saturation)?);
+        sources.append(&mut probe.sources);
+    }
+    Ok(Report::new(egress_ip, &failovers, sources, saturated))
+}
