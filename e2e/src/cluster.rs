@@ -157,7 +157,7 @@ fn log_tails(lab: &Lab) -> String {
 }
 
 /// A name that no other object of this run has.
-pub(crate) fn unique(stem: &str) -> String {
+pub fn unique(stem: &str) -> String {
     static NEXT: AtomicU32 = AtomicU32::new(1);
     format!("{stem}-{}", NEXT.fetch_add(1, Ordering::Relaxed))
 }

@@ -34,7 +34,7 @@ struct Needs {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Access {
     Shared,
-    /// Apart from the others: while any policy exists, a sandbox needs a Pod object.
+    /// Apart from the others: while any policy or Egress exists, a sandbox needs a Pod object.
     SharedWithPolicy,
     Alone,
     Last,
@@ -58,7 +58,7 @@ impl Suite {
         self.add(setups, Access::Shared, &[], body);
     }
 
-    /// A test whose policies select only its own Pods. It runs beside others like it.
+    /// A test whose policies or Egresses select only its own Pods. It runs beside others like it.
     pub fn with_policy(&mut self, setups: &[Setup], body: impl Body) {
         self.add(setups, Access::SharedWithPolicy, &[], body);
     }

@@ -4,8 +4,8 @@
 //! lab's Pods and hosts. Every address list has one entry for each of the lab's IP families, IPv4
 //! first, so a loop over one covers both.
 //!
-//! Tests name their objects uniquely and leave them behind: the lab is thrown away. Policies are
-//! the exception, and go through [`Objects`].
+//! Tests name their objects uniquely and leave them behind: the lab is thrown away. Policies,
+//! Egresses and pools are the exception, and go through [`Objects`].
 
 mod agent;
 mod api;
@@ -39,7 +39,7 @@ pub use api::{Admission, Api};
 pub use arrivals::Arrivals;
 pub use caller::Caller;
 pub use client::{Connection, Flow, Greeting, Protocol, SILENCE, TIMEOUT};
-pub use cluster::{AWAY, Cluster, HOME};
+pub use cluster::{AWAY, Cluster, HOME, unique};
 pub use controller::Controllers;
 pub use grid::Grid;
 pub use harness::{Skip, Suite};

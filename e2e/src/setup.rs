@@ -1,4 +1,4 @@
-//! The labs that tests share. Each has two Nodes.
+//! The labs that tests share. Each has two Nodes, unless it says otherwise.
 
 use seine_lab::{IpFamily, KubeProxy, Options};
 
@@ -12,13 +12,13 @@ pub enum Setup {
     Ipv6,
     /// IPv4 only, with kube-proxy in that mode.
     Iptables,
-    /// With kube-proxy in that mode.
+    /// With kube-proxy in that mode, on a link with an MTU of 1400.
     Nftables,
     NoEncap,
-    /// Each Node's IPv4 Pod CIDR is a /28.
+    /// Each Node's IPv4 Pod CIDR is a /28, and the link's MTU is 9000.
     SmallRange,
-    Mtu1400,
-    Mtu9000,
+    /// Three Nodes, and a range in each family that no Egress captures.
+    Egress,
 }
 
 impl Setup {
@@ -32,8 +32,7 @@ impl Setup {
             Self::Nftables => "nftables",
             Self::NoEncap => "no_encap",
             Self::SmallRange => "small_range",
-            Self::Mtu1400 => "mtu_1400",
-            Self::Mtu9000 => "mtu_9000",
+            Self::Egress => "three_nodes",
         }
     }
 
@@ -44,8 +43,8 @@ impl Setup {
             ..Options::default()
         };
         if self != Self::Dual {
-            // Rolling both agents together halves the cost of a change of values.
-            let together = "agent.updateStrategy.rollingUpdate.maxUnavailable=2";
+            // Rolling the agents together cuts the cost of a change of values.
+            let together = "agent.updateStrategy.rollingUpdate.maxUnavailable=3";
             options.set.push(together.into());
         }
         match self {
@@ -55,11 +54,20 @@ impl Setup {
                 options.ip_family = IpFamily::Ipv4;
                 options.kube_proxy = KubeProxy::Iptables;
             }
-            Self::Nftables => options.kube_proxy = KubeProxy::Nftables,
+            Self::Nftables => {
+                options.kube_proxy = KubeProxy::Nftables;
+                options.mtu = 1400;
+            }
             Self::NoEncap => options.set.push("trafficEncapMode=noEncap".into()),
-            Self::SmallRange => options.pod_cidr_bits = 28,
-            Self::Mtu1400 => options.mtu = 1400,
-            Self::Mtu9000 => options.mtu = 9000,
+            Self::SmallRange => {
+                options.pod_cidr_bits = 28;
+                options.mtu = 9000;
+            }
+            Self::Egress => {
+                options.nodes = 3;
+                let excepted = "egress.exceptCIDRs={198.19.17.0/24,fd5e:0:0:21::/64}";
+                options.set.push(excepted.into());
+            }
         }
         options
     }

@@ -124,10 +124,9 @@ fn with_the_proxy_off_kube_proxy_serves_pods(cluster: &Cluster) -> Result<()> {
     kube_proxy_serves_nodes_and_outside(cluster)?;
     // Those from before the change are gone too.
     assert_eq!(cluster.agent(HOME).entries("services")?, 0);
-    assert_eq!(
-        permissions::of_agent(cluster)?,
-        ["list nodes", "watch nodes"]
-    );
+    let mut rights = permissions::of_agent(cluster)?;
+    rights.retain(|right| !permissions::is_for_egress(right));
+    assert_eq!(rights, ["list nodes", "watch nodes"]);
     Ok(())
 }
 

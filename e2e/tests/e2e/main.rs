@@ -7,6 +7,7 @@ mod affinity;
 mod cni;
 mod config;
 mod connections;
+mod egress;
 mod endpoints;
 mod kube_proxy;
 mod mtu;
@@ -46,6 +47,7 @@ fn main() -> ExitCode {
         node_stack::register,
         config::register,
         policy::register,
+        egress::register,
         restart::register,
         nodes::register,
     ] {

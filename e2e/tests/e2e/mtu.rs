@@ -1,11 +1,12 @@
 //! Packet sizes: the Pods' MTU, fragments, and a narrow link on the way.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
 use nix::sys::socket::{setsockopt, sockopt};
-use seine_e2e::Setup::{Dual, Iptables, Ipv6, Mtu1400, Mtu9000, NoEncap, Tuned};
+use seine_e2e::Setup::{Dual, Iptables, Ipv6, Nftables, NoEncap, SmallRange, Tuned};
 use seine_e2e::packet::{self, udp_overhead};
 use seine_e2e::{AWAY, Cluster, HOME, PodSpec, Server, Service, Stack, Suite, TIMEOUT};
 use seine_lab::Namespace;
@@ -13,15 +14,15 @@ use serde_json::json;
 
 pub fn register(suite: &mut Suite) {
     suite.shared(
-        &[Dual, Ipv6, Iptables, Mtu1400, Mtu9000],
+        &[Dual, Ipv6, Iptables, Nftables, SmallRange],
         the_pods_mtu_is_the_links_less_the_tunnels_headers,
     );
     suite.shared(&[NoEncap], without_a_tunnel_the_pods_mtu_is_the_links);
     suite.shared(&[Dual, Ipv6, NoEncap], datagrams_of_any_size_return_whole);
     suite.shared(&[Dual, Ipv6, NoEncap], fragments_may_come_in_reverse);
     suite.alone(&[Dual], a_narrow_link_on_the_way_out_is_discovered);
-    suite.last(
-        &[Mtu1400, Mtu9000],
+    suite.alone(
+        &[Nftables, SmallRange],
         full_packets_pass_whole_with_and_without_checksum_offload,
     );
     suite.with_values(
@@ -110,11 +111,12 @@ fn fragments_may_come_in_reverse(cluster: &Cluster) -> Result<()> {
 }
 
 fn a_narrow_link_on_the_way_out_is_discovered(cluster: &Cluster) -> Result<()> {
-    transfers_over_a_narrow_link(cluster, &cluster.client)
+    transfers_over_a_narrow_link(cluster, &cluster.client).map(drop)
 }
 
 /// Moves 10 MB each way with a host in 198.19.16.0/24 and fd5e:0:0:20::/64, also by ClusterIP.
-pub fn transfers_over_a_narrow_link(cluster: &Cluster, client: &Stack) -> Result<()> {
+/// Returns the sources that it saw.
+pub fn transfers_over_a_narrow_link(cluster: &Cluster, client: &Stack) -> Result<BTreeSet<IpAddr>> {
     let outside = &cluster.outside;
     let beyond = Stack {
         name: "beyond".into(),
@@ -139,13 +141,17 @@ pub fn transfers_over_a_narrow_link(cluster: &Cluster, client: &Stack) -> Result
     let service = Service::create(cluster, json!({}))?;
     service.set_servers(&[&server])?;
     service.gives(client, &[&server])?;
+    let mut sources = BTreeSet::new();
     for &to in service.addresses.iter().chain(&server.addresses) {
-        client.connect(to)?.echo(10 << 20)?;
+        let connection = client.connect(to)?;
+        connection.echo(10 << 20)?;
+        sources.insert(connection.greeting.source);
         let route = client.run(&format!("ip route get {}", to.ip()))?;
         assert!(route.contains("mtu 1280"), "{route}");
     }
     outside.run("ip link delete narrow")?;
-    forward(0)
+    forward(0)?;
+    Ok(sources)
 }
 
 /// Sends packets as large as the client's MTU, which nothing on the way may cut or lose.
@@ -210,6 +216,9 @@ fn full_packets_pass_whole_with_and_without_checksum_offload(cluster: &Cluster) 
             stack.run("ethtool --offload eth0 tx off")?;
         }
         full_packets_pass_whole(cluster, client, &addresses)?;
+    }
+    for stack in stacks {
+        stack.run("ethtool --offload eth0 tx on")?;
     }
     Ok(())
 }

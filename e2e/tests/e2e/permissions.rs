@@ -8,10 +8,13 @@ use seine_e2e::{Cluster, Suite};
 use serde_json::{Value, json};
 
 pub fn register(suite: &mut Suite) {
-    suite.shared(&[Dual], the_agent_may_only_list_and_watch_what_it_follows);
     suite.shared(
         &[Dual],
-        the_controller_writes_only_status_and_its_own_objects,
+        the_agent_follows_objects_and_writes_only_egress_status,
+    );
+    suite.shared(
+        &[Dual],
+        the_controller_writes_only_status_allocations_and_its_own_objects,
     );
 }
 
@@ -22,6 +25,12 @@ pub fn of_agent(cluster: &Cluster) -> Result<Vec<String>> {
 
 pub fn of_controller(cluster: &Cluster) -> Result<Vec<String>> {
     granted(cluster, "seine-controller", "default")
+}
+
+/// Whether only Egress needs the right.
+pub fn is_for_egress(right: &str) -> bool {
+    let resources = [" egresses", " externalippools", " servicecidrs"];
+    resources.iter().any(|resource| right.contains(resource))
 }
 
 /// What it may do beyond what any ServiceAccount may, each as `VERB RESOURCE[.antrea][:NAME]`, sorted.
@@ -92,15 +101,24 @@ fn of(cluster: &Cluster, account: &str, namespace: &str) -> Result<BTreeSet<Stri
     Ok(allowed)
 }
 
-fn the_agent_may_only_list_and_watch_what_it_follows(cluster: &Cluster) -> Result<()> {
-    let everywhere = rights(&[("list watch", "endpointslices nodes services")]);
+fn the_agent_follows_objects_and_writes_only_egress_status(cluster: &Cluster) -> Result<()> {
+    let everywhere = rights(&[
+        ("list watch", "endpointslices nodes servicecidrs services"),
+        ("list watch", "egresses.antrea externalippools.antrea"),
+        ("patch", "egresses/status.antrea"),
+    ]);
     assert_eq!(of_agent(cluster)?, everywhere);
-    let own = rights(&[("list watch", "configmaps:seine-ca")]);
+    let own = rights(&[(
+        "list watch",
+        "configmaps:seine-ca secrets:seine-memberlist-keys",
+    )]);
     assert_eq!(at_home(cluster, "seine-agent")?, own);
     Ok(())
 }
 
-fn the_controller_writes_only_status_and_its_own_objects(cluster: &Cluster) -> Result<()> {
+fn the_controller_writes_only_status_allocations_and_its_own_objects(
+    cluster: &Cluster,
+) -> Result<()> {
     let everywhere = rights(&[
         (
             "list watch",
@@ -116,6 +134,11 @@ fn the_controller_writes_only_status_and_its_own_objects(cluster: &Cluster) -> R
             "clusternetworkpolicies/status.antrea networkpolicies/status.antrea",
         ),
         ("patch", "clustergroups/status.antrea groups/status.antrea"),
+        ("list watch", "egresses.antrea externalippools.antrea"),
+        (
+            "patch",
+            "egresses.antrea egresses/status.antrea externalippools/status.antrea",
+        ),
         ("create", "tiers.antrea tokenreviews"),
         (
             "get list watch patch",
@@ -130,6 +153,7 @@ fn the_controller_writes_only_status_and_its_own_objects(cluster: &Cluster) -> R
             "get list watch update",
             "configmaps:seine-ca leases:seine-controller secrets:seine-ca",
         ),
+        ("get list watch update", "secrets:seine-memberlist-keys"),
     ]);
     assert_eq!(at_home(cluster, "seine-controller")?, own);
     Ok(())

@@ -4,7 +4,7 @@ use std::{fs, thread};
 
 use anyhow::{Result, ensure};
 use nix::sys::signal::{Signal, kill};
-use seine_e2e::Setup::{Dual, Ipv6, Mtu1400, Nftables, NoEncap};
+use seine_e2e::Setup::{Dual, Ipv6, Nftables, NoEncap};
 use seine_e2e::{
     AWAY, Cluster, HOME, PodSpec, Server, Service, Suite, eventually, keeping_what_is_open, paths,
     without_loss,
@@ -24,7 +24,7 @@ pub fn register(suite: &mut Suite) {
     );
     suite.alone(&[Ipv6], resizing_the_tables_keeps_the_connections);
     suite.last(
-        &[Mtu1400],
+        &[Nftables],
         a_node_without_a_bpf_file_system_gets_one_that_outlives_the_agent,
     );
     suite.last(

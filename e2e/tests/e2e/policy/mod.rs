@@ -5,7 +5,7 @@ mod authentication;
 mod blocks;
 mod capacity;
 mod certificates;
-mod dialler;
+pub mod dialler;
 mod examples;
 mod exemptions;
 mod groups;
@@ -27,7 +27,7 @@ mod setups;
 mod status;
 mod traffic;
 mod unsupported;
-mod webhook;
+pub mod webhook;
 mod yaml;
 
 use seine_e2e::Suite;

@@ -176,6 +176,6 @@ fn under_default_deny_a_narrow_link_is_discovered(cluster: &Cluster) -> Result<(
         let beyond = "{ports: [{protocol: TCP}, {protocol: UDP}], to: [\
                       {ipBlock: {cidr: 198.19.16.2/32}}, {ipBlock: {cidr: 'fd5e:0:0:20::2/128'}}]}";
         default_deny(grid, beyond, "")?;
-        mtu::transfers_over_a_narrow_link(cluster, grid.pod("x/a"))
+        mtu::transfers_over_a_narrow_link(cluster, grid.pod("x/a")).map(drop)
     })
 }
