@@ -39,6 +39,8 @@ pub struct Statuses {
     /// A Node that finds most others gone may be the one that is cut off. It holds its tongue until
     /// it has reached the API server, and gossip has had time to put it right.
     doubt: Option<Fuse<LocalBoxFuture<'static, ()>>>,
+    /// The Nodes that were gone at the last review.
+    gone: Vec<String>,
     due: Option<Instant>,
 }
 
@@ -50,6 +52,7 @@ impl Statuses {
             egresses: BTreeMap::new(),
             writes: FuturesUnordered::new(),
             doubt: None,
+            gone: Vec::new(),
             due: None,
         }
     }
@@ -69,6 +72,7 @@ impl Statuses {
             return;
         }
         self.due = None;
+        self.note_gone(&report.view);
         let silent = self.doubts(&report.view);
         let judge = Judge::new(&self.node, &report.view);
         let time = jiff::Timestamp::now().strftime("%FT%TZ").to_string();
@@ -111,9 +115,23 @@ impl Statuses {
         }
     }
 
+    /// A truce is for two live holders. What was overwritten across a partition was no quarrel.
+    fn note_gone(&mut self, view: &View) {
+        let gone = view
+            .members
+            .iter()
+            .filter(|(_, it)| **it == MemberState::Gone);
+        let gone = Vec::from_iter(gone.map(|(name, _)| name.clone()));
+        if gone != self.gone {
+            self.gone = gone;
+            for (_, pace) in self.egresses.values_mut() {
+                pace.end_truce();
+            }
+        }
+    }
+
     fn doubts(&mut self, view: &View) -> bool {
-        let gone = view.members.values().filter(|it| **it == MemberState::Gone);
-        if view.members.is_empty() || 2 * gone.count() < view.members.len() {
+        if view.members.is_empty() || 2 * self.gone.len() < view.members.len() {
             self.doubt = None;
             return false;
         }

@@ -12,8 +12,6 @@ const GRACE: Duration = Duration::from_secs(2);
 /// Two Nodes that both hold an address overwrite each other. Each waits twice as long every time.
 const FIRST_TRUCE: Duration = Duration::from_secs(1);
 const LONGEST_TRUCE: Duration = Duration::from_mins(1);
-/// A status that has stood for this long was not fought over.
-const PEACE: Duration = Duration::from_mins(3);
 
 #[derive(Debug)]
 pub enum Outcome {
@@ -54,6 +52,9 @@ impl Pace {
             return None;
         };
         let since = *self.differs_since.get_or_insert(now);
+        // A status that stood for this long was not fought over.
+        self.written
+            .take_if(|(at, times)| since > *at + 2 * truce(*times));
         if self.in_flight || self.tried.as_deref() == Some(version) {
             return None;
         }
@@ -61,11 +62,12 @@ impl Pace {
             Verdict::Assigned(_) => since,
             _ => since + GRACE,
         };
-        let truce = self.written.map(|(at, times)| {
-            let factor = 2_u32.saturating_pow(times - 1);
-            at + FIRST_TRUCE.saturating_mul(factor).min(LONGEST_TRUCE)
-        });
+        let truce = self.written.map(|(at, times)| at + truce(times));
         [Some(patience), truce, self.retry_at].into_iter().max()?
+    }
+
+    pub fn end_truce(&mut self) {
+        self.written = None;
     }
 
     pub fn begin(&mut self, version: &str) {
@@ -78,8 +80,7 @@ impl Pace {
         self.in_flight = false;
         match outcome {
             Outcome::Written => {
-                let recent = self.written.filter(|(at, _)| now - *at < PEACE);
-                let times = recent.map_or(1, |(_, times)| times.saturating_add(1));
+                let times = self.written.map_or(1, |(_, times)| times.saturating_add(1));
                 self.written = Some((now, times));
                 self.retry.succeeded();
             }
@@ -93,6 +94,12 @@ impl Pace {
         }
         None
     }
+}
+
+/// After that many writes in a row.
+fn truce(times: u32) -> Duration {
+    let factor = 2_u32.saturating_pow(times - 1);
+    FIRST_TRUCE.saturating_mul(factor).min(LONGEST_TRUCE)
 }
 
 #[cfg(test)]
@@ -110,6 +117,7 @@ mod tests {
         *now = start.max(pace.due(Some(&HERE), true, &version, start).unwrap());
         pace.begin(&version);
         pace.end(Outcome::Written, *now);
+        pace.due(Some(&HERE), false, &version, *now);
         (*now - start).as_secs()
     }
 
@@ -118,11 +126,23 @@ mod tests {
         let (pace, now) = (&mut Pace::default(), &mut Instant::now());
         let waits = Vec::from_iter((0..9).map(|version| overwrite(pace, now, version)));
         assert_eq!(waits, [0, 1, 2, 4, 8, 16, 32, 60, 60]);
-        *now += PEACE;
+        *now += 3 * LONGEST_TRUCE;
         assert_eq!([9, 10].map(|it| overwrite(pace, now, it)), [0, 1]);
         // An address that went away and came back is news, and no quarrel.
         pace.due(None, false, "11", *now);
         assert_eq!(overwrite(pace, now, 11), 0);
+    }
+
+    #[test]
+    fn a_holder_that_keeps_coming_back_repairs_its_status_at_once() {
+        let (pace, now) = (&mut Pace::default(), &mut Instant::now());
+        for version in 0..9 {
+            assert_eq!(overwrite(pace, now, version), 0);
+            match version % 2 {
+                0 => *now += 3 * FIRST_TRUCE,
+                _ => pace.end_truce(),
+            }
+        }
     }
 
     #[test]
