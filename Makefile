@@ -9,7 +9,13 @@ SUDO := sudo
 RUNNER := --config "target.'cfg(all())'.runner = ['sudo', '-E', 'env', 'PATH=$(PATH)']"
 endif
 
-.PHONY: build demo test dist setup
+# Cargo keeps its own count of jobs.
+unexport MAKEFLAGS
+
+LINT := cargo
+LINTED := --workspace --locked --target-dir $(TARGET)/lint
+
+.PHONY: build demo test run-tests lint dist setup
 
 build: setup
 	cargo build --release --locked -p seine -p seine-lab
@@ -20,15 +26,23 @@ demo: build
 	$(SUDO) $(TARGET)/release/seine-lab up
 	$(SUDO) $(TARGET)/release/seine-lab tour
 
-# The tests start labs of their own, so a running one is taken down first.
+# The tests spend much of their time waiting for a cluster, so the lints run beside them: on one
+# core, at the lowest priority, and in a folder whose lock they do not share.
+test: export CARGO_INCREMENTAL = 0
 test: setup
 	cargo fmt --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
-	cargo check --workspace --locked
 	cargo build --workspace --all-targets --locked
+	$(MAKE) --jobs=2 run-tests lint LINT='CARGO_BUILD_JOBS=1 nice -n 19 cargo'
+
+# The tests start labs of their own, so a running one is taken down first.
+run-tests:
 	$(SUDO) $(TARGET)/debug/seine-lab down
 	trap '$(SUDO) $(TARGET)/debug/seine-lab down' EXIT; trap 'exit 130' INT TERM; \
 	cargo test $(RUNNER) --workspace --locked
+
+lint:
+	$(LINT) clippy $(LINTED) --all-targets -- -D warnings
+	$(LINT) check $(LINTED)
 
 dist: build
 	scripts/dist $(TARGET)/release
