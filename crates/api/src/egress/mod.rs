@@ -110,7 +110,8 @@ impl TryFrom<&ExternalIpPoolSpec> for Pool {
     fn try_from(spec: &ExternalIpPoolSpec) -> Result<Self, Defects> {
         sound_spec(|field| {
             if spec.subnet_info.is_some() {
-                let instead = "remove it, and use free addresses of the Nodes' subnet, not its gateway";
+                let instead =
+                    "remove it, and use free addresses of the Nodes' subnet, not its gateway";
                 field.at("subnetInfo").unsupported("subnetInfo", instead);
             }
             let ranges = Ranges::read(spec, field);
