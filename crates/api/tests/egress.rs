@@ -293,10 +293,11 @@ proptest! {
         (start, end) in (any::<IpAddr>(), any::<IpAddr>()),
         prefix in 0..=130u8,
     ) {
-        for text in [format!("{start}-{end}"), format!("{start}/{prefix}")] {
+        let hollow = prefix >= if start.is_ipv4() { 31 } else { 128 };
+        for (text, empty) in [(format!("{start}-{end}"), false), (format!("{start}/{prefix}"), hollow)] {
             match ranges(&text) {
                 Ok(read) => {
-                    prop_assert!(read.size() > 0);
+                    prop_assert_eq!(read.size() == 0, empty);
                     for end in read.spans().flat_map(|span| [*span.start(), *span.end()]) {
                         prop_assert!(!end.is_loopback() && !end.is_multicast() && !end.is_unspecified());
                         prop_assert_eq!(end.to_canonical(), end);
