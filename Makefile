@@ -38,7 +38,7 @@ test: setup
 run-tests:
 	$(SUDO) $(TARGET)/debug/seine-lab down
 	trap '$(SUDO) $(TARGET)/debug/seine-lab down' EXIT; trap 'exit 130' INT TERM; \
-	cargo test $(RUNNER) --workspace --locked
+	cargo test $(RUNNER) --workspace --locked --no-fail-fast
 
 lint:
 	$(LINT) clippy $(LINTED) --all-targets -- -D warnings
