@@ -15,10 +15,11 @@ use super::words::{Words, words};
 use crate::Error;
 use crate::netlink::TcpConnection;
 
-/// An element that expires unread comes back with the Pod's next retransmission.
+/// An element that expires unread, or finds the set full, comes back with the Pod's next
+/// retransmission. With no size given, the kernel would set one once a rule has used the set.
 pub fn definition(address: &str) -> String {
     let key = format!("mark . {address} . inet_service . {address} . inet_service");
-    format!("type {key}; flags dynamic, timeout; timeout 5s;")
+    format!("type {key}; size 16384; flags dynamic, timeout; timeout 5s;")
 }
 
 pub fn rule(marked: &str, mark: &str, family: Family) -> String {
