@@ -15,7 +15,7 @@ unexport MAKEFLAGS
 LINT := cargo
 LINTED := --workspace --locked --target-dir $(TARGET)/lint
 
-.PHONY: build demo test run-tests lint dist setup
+.PHONY: build demo test test-all run-tests lint dist setup
 
 build: setup
 	cargo build --release --locked -p seine -p seine-lab
@@ -34,11 +34,15 @@ test: setup
 	cargo build --workspace --all-targets --locked
 	$(MAKE) --jobs=2 run-tests lint LINT='CARGO_BUILD_JOBS=1 nice -n 19 cargo'
 
+# Adds the slow end-to-end tests that `test` reports as ignored.
+test-all: export TEST_FLAGS = --include-ignored
+test-all: test
+
 # The tests start labs of their own, so a running one is taken down first.
 run-tests:
 	$(SUDO) $(TARGET)/debug/seine-lab down
 	trap '$(SUDO) $(TARGET)/debug/seine-lab down' EXIT; trap 'exit 130' INT TERM; \
-	cargo test $(RUNNER) --workspace --locked --no-fail-fast
+	cargo test $(RUNNER) --workspace --locked --no-fail-fast -- $(TEST_FLAGS)
 
 lint:
 	$(LINT) clippy $(LINTED) --all-targets -- -D warnings

@@ -45,7 +45,19 @@ type BoxedBody = Box<dyn Fn(&Cluster) -> Result<()> + Send>;
 struct Test {
     name: String,
     needs: Needs,
+    /// Ignored unless asked for, to keep `make test` within its time.
+    extended: bool,
     body: BoxedBody,
+}
+
+/// The runs of a test that was just registered.
+pub struct Added<'a>(&'a mut [Test]);
+
+impl Added<'_> {
+    /// Leaves a slow test to `make test-all`.
+    pub fn extended(self) {
+        self.0.iter_mut().for_each(|test| test.extended = true);
+    }
 }
 
 /// A test runs once on each of its setups, and is named `SETUP::MODULE::FUNCTION`.
@@ -79,22 +91,34 @@ impl Suite {
     }
 
     /// A test that has the lab to itself, and leaves it fit for the next. Helm values are reset.
-    pub fn alone(&mut self, setups: &[Setup], body: impl Body) {
-        self.add(setups, Access::Alone, &[], body);
+    /// On any setup but the first it is [extended](Added::extended), as are the next two kinds.
+    pub fn alone(&mut self, setups: &[Setup], body: impl Body) -> Added<'_> {
+        self.add(setups, Access::Alone, &[], body)
     }
 
     /// Like [`alone`](Self::alone), after an upgrade to these Helm values.
-    pub fn with_values(&mut self, setups: &[Setup], values: &'static [&str], body: impl Body) {
-        self.add(setups, Access::Alone, values, body);
+    pub fn with_values(
+        &mut self,
+        setups: &[Setup],
+        values: &'static [&str],
+        body: impl Body,
+    ) -> Added<'_> {
+        self.add(setups, Access::Alone, values, body)
     }
 
     /// A test after which the lab is thrown away.
-    pub fn last(&mut self, setups: &[Setup], body: impl Body) {
-        self.add(setups, Access::Last, &[], body);
+    pub fn last(&mut self, setups: &[Setup], body: impl Body) -> Added<'_> {
+        self.add(setups, Access::Last, &[], body)
     }
 
-    fn add<F: Body>(&mut self, setups: &[Setup], access: Access, values: &'static [&str], body: F) {
-        self.add_as(type_name::<F>(), setups, access, values, body);
+    fn add<F: Body>(
+        &mut self,
+        setups: &[Setup],
+        access: Access,
+        values: &'static [&str],
+        body: F,
+    ) -> Added<'_> {
+        self.add_as(type_name::<F>(), setups, access, values, body)
     }
 
     fn add_as(
@@ -104,7 +128,8 @@ impl Suite {
         access: Access,
         values: &'static [&str],
         body: impl Body,
-    ) {
+    ) -> Added<'_> {
+        let start = self.0.len();
         let path = path.split_once("::").map_or(path, |(_crate, rest)| rest);
         self.0.extend(setups.iter().map(|&setup| Test {
             name: format!("{}::{path}", setup.name()),
@@ -113,8 +138,10 @@ impl Suite {
                 access,
                 values,
             },
+            extended: access >= Access::Alone && setup != setups[0],
             body: Box::new(body),
         }));
+        Added(&mut self.0[start..])
     }
 
     pub fn run(mut self) -> ExitCode {
@@ -126,8 +153,10 @@ impl Suite {
         let mut trials = Vec::new();
         for (place, test) in self.0.into_iter().enumerate() {
             let shared = Arc::clone(&queue);
+            let extended = test.extended;
             let trial = Trial::ignorable_test(test.name.clone(), move || shared.run(place, &test));
-            if !arguments.is_filtered_out(&trial) {
+            let trial = trial.with_ignored_flag(extended);
+            if !arguments.is_filtered_out(&trial) && !arguments.is_ignored(&trial) {
                 queue.lock().waiting.insert(place);
             }
             trials.push(trial);

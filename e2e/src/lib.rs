@@ -42,7 +42,7 @@ pub use client::{Connection, Flow, Greeting, Protocol, SILENCE, TIMEOUT};
 pub use cluster::{AWAY, Cluster, HOME, unique};
 pub use controller::Controllers;
 pub use grid::Grid;
-pub use harness::{Skip, Suite};
+pub use harness::{Added, Skip, Suite};
 pub use log::container_log;
 pub use objects::{Object, Objects};
 pub use pod::PodSpec;

@@ -17,13 +17,17 @@ use seine_e2e::{
 pub const FREE: usize = 12;
 
 pub fn register(suite: &mut Suite) {
-    suite.alone(&[SmallRange], a_freed_address_is_the_last_to_be_used_again);
+    suite
+        .alone(&[SmallRange], a_freed_address_is_the_last_to_be_used_again)
+        .extended();
     suite.alone(&[SmallRange], an_add_that_fails_halfway_leaves_nothing);
     suite.alone(
         &[SmallRange],
         killing_the_agent_during_churn_neither_doubles_nor_leaks_an_address,
     );
-    suite.last(&[SmallRange], a_damaged_record_is_rebuilt_from_the_kernel);
+    suite
+        .last(&[SmallRange], a_damaged_record_is_rebuilt_from_the_kernel)
+        .extended();
 }
 
 /// Takes every free address, checks that they are distinct and work, and gives them back.

@@ -19,11 +19,13 @@ pub fn register(suite: &mut Suite) {
         &["antreaProxy.enable=false"],
         with_the_proxy_off_kube_proxy_serves_pods,
     );
-    suite.with_values(
-        &[Nftables],
-        &["featureGates.AntreaProxy=false"],
-        with_the_gate_off_kube_proxy_serves_pods,
-    );
+    suite
+        .with_values(
+            &[Nftables],
+            &["featureGates.AntreaProxy=false"],
+            with_the_gate_off_kube_proxy_serves_pods,
+        )
+        .extended();
     suite.with_values(
         &[Nftables],
         &["antreaProxy.skipServices={default/by-name,10.96.0.50,fd5e:96::50}"],

@@ -25,11 +25,13 @@ pub fn register(suite: &mut Suite) {
         &[Nftables, SmallRange],
         full_packets_pass_whole_with_and_without_checksum_offload,
     );
-    suite.with_values(
-        &[Tuned],
-        &["defaultMTU=1300", "disableTXChecksumOffload=true"],
-        new_pods_get_the_configured_mtu_and_offload,
-    );
+    suite
+        .with_values(
+            &[Tuned],
+            &["defaultMTU=1300", "disableTXChecksumOffload=true"],
+            new_pods_get_the_configured_mtu_and_offload,
+        )
+        .extended();
 }
 
 fn the_pods_mtu_is_the_links_less_the_tunnels_headers(cluster: &Cluster) -> Result<()> {

@@ -11,10 +11,12 @@ pub fn register(suite: &mut Suite) {
         &[Dual, NoEncap],
         a_node_joins_and_leaves_without_disturbing_the_others,
     );
-    suite.alone(
-        &[Dual, Ipv6, NoEncap],
-        a_node_changes_address_and_its_pods_keep_their_connections,
-    );
+    suite
+        .alone(
+            &[Dual, Ipv6, NoEncap],
+            a_node_changes_address_and_its_pods_keep_their_connections,
+        )
+        .extended();
     suite.last(&[Dual], a_rebooted_node_builds_its_network_again);
 }
 

@@ -18,11 +18,13 @@ pub fn register(suite: &mut Suite) {
     suite.shared(EVERY_MODE, outside_sees_the_address_of_the_pods_node);
     suite.shared(&[Dual, Ipv6], pings_are_answered);
     suite.shared(&[Dual, Ipv6], kubelet_can_probe_a_pod);
-    suite.with_values(
-        &[Tuned],
-        &["noSNAT=true"],
-        with_no_snat_outside_sees_the_pod,
-    );
+    suite
+        .with_values(
+            &[Tuned],
+            &["noSNAT=true"],
+            with_no_snat_outside_sees_the_pod,
+        )
+        .extended();
     suite.alone(&[Dual], the_tour_passes);
 }
 

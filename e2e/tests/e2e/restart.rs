@@ -22,11 +22,15 @@ pub fn register(suite: &mut Suite) {
         &[Dual],
         a_new_agent_prunes_only_once_it_has_heard_from_the_api_server,
     );
-    suite.alone(&[Ipv6], resizing_the_tables_keeps_the_connections);
-    suite.last(
-        &[Nftables],
-        a_node_without_a_bpf_file_system_gets_one_that_outlives_the_agent,
-    );
+    suite
+        .alone(&[Ipv6], resizing_the_tables_keeps_the_connections)
+        .extended();
+    suite
+        .last(
+            &[Nftables],
+            a_node_without_a_bpf_file_system_gets_one_that_outlives_the_agent,
+        )
+        .extended();
     suite.last(
         &[Ipv6],
         the_cni_config_is_installed_only_once_the_agent_can_serve,

@@ -27,11 +27,13 @@ pub fn register(suite: &mut Suite) {
     suite.shared(&[Dual, Ipv6], a_pod_reaches_itself_through_its_service);
     suite.shared(&[Dual], another_proxys_service_is_left_alone);
     suite.alone(&[Dual], headless_and_external_name_services_get_no_entry);
-    suite.with_values(
-        &[Tuned],
-        &["antreaProxy.serviceProxyName=mine"],
-        with_a_proxy_name_only_services_of_that_name_are_served,
-    );
+    suite
+        .with_values(
+            &[Tuned],
+            &["antreaProxy.serviceProxyName=mine"],
+            with_a_proxy_name_only_services_of_that_name_are_served,
+        )
+        .extended();
 }
 
 fn a_cluster_ip_leads_to_the_selected_pods_which_see_the_client(cluster: &Cluster) -> Result<()> {

@@ -14,13 +14,19 @@ pub fn register(suite: &mut Suite) {
         &[NoEncap],
         without_a_tunnel_pod_cidrs_are_routed_to_their_nodes,
     );
-    suite.alone(&[NoEncap], the_mode_and_the_tunnels_port_can_be_changed);
+    suite
+        .alone(&[NoEncap], the_mode_and_the_tunnels_port_can_be_changed)
+        .extended();
     suite.alone(&[Tuned], geneve_carries_traffic_where_the_kernel_has_it);
-    suite.alone(
-        &[Dual],
-        geneve_is_a_clear_and_harmless_error_where_the_kernel_lacks_it,
-    );
-    suite.alone(&[Tuned], traffic_takes_the_chosen_transport_interface);
+    suite
+        .alone(
+            &[Dual],
+            geneve_is_a_clear_and_harmless_error_where_the_kernel_lacks_it,
+        )
+        .extended();
+    suite
+        .alone(&[Tuned], traffic_takes_the_chosen_transport_interface)
+        .extended();
 }
 
 fn tunnel(cluster: &Cluster) -> Result<String> {

@@ -19,7 +19,9 @@ pub fn register(suite: &mut Suite) {
     suite.with_policy(&[Dual], groups_nest_one_level_whichever_comes_first);
     suite.alone(&[Dual], a_cluster_has_at_most_twenty_tiers);
     suite.alone(&[Dual], a_default_tier_is_guarded_and_comes_back);
-    suite.alone(&[Dual], one_replica_admits_and_deleting_needs_none);
+    suite
+        .alone(&[Dual], one_replica_admits_and_deleting_needs_none)
+        .extended();
 }
 
 /// A part of `refusals.yaml`.

@@ -11,11 +11,13 @@ use super::webhook::{MUTATING, POLICY, VALIDATING, answers, object};
 
 pub fn register(suite: &mut Suite) {
     suite.alone(&[Dual], a_lost_ca_or_copy_of_it_is_put_right);
-    suite.with_values(
-        &[Tuned],
-        &["controller.certificateLifetime=20s"],
-        renewal_needs_no_restart_and_interrupts_nothing,
-    );
+    suite
+        .with_values(
+            &[Tuned],
+            &["controller.certificateLifetime=20s"],
+            renewal_needs_no_restart_and_interrupts_nothing,
+        )
+        .extended();
 }
 
 /// Writes a policy with that priority, which takes both webhooks, and waits for both agents.

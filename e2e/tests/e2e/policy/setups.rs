@@ -28,7 +28,9 @@ pub fn register(suite: &mut Suite) {
         &["antreaProxy.enable=false"],
         with_the_proxy_off_rules_judge_the_endpoint_that_kube_proxy_chose,
     );
-    suite.alone(&[Tuned], with_the_gate_off_only_kubernetes_policies_count);
+    suite
+        .alone(&[Tuned], with_the_gate_off_only_kubernetes_policies_count)
+        .extended();
 }
 
 /// `$x` hears only `$y`, on its ports named `web`, and dials only Pods named `a`.

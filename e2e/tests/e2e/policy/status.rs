@@ -29,7 +29,9 @@ pub fn register(suite: &mut Suite) {
     );
     suite.alone(&[Dual], an_edit_waits_for_a_stopped_agent_under_any_leader);
     suite.alone(&[Dual], a_deleted_node_leaves_the_counts);
-    suite.alone(&[Dual], a_new_leader_writes_nothing_until_something_changes);
+    suite
+        .alone(&[Dual], a_new_leader_writes_nothing_until_something_changes)
+        .extended();
 }
 
 fn submit(grid: &Grid, text: &str) -> Result<Object> {

@@ -12,7 +12,9 @@ use super::{a_new_policy_works, agents_are_connected, enforce, on_port_80, tempo
 pub fn register(suite: &mut Suite) {
     suite.alone(&[Dual], agents_follow_a_controller_that_moves);
     suite.alone(&[Dual], a_killed_or_frozen_leader_is_replaced);
-    suite.alone(&[Dual], a_paused_api_server_changes_no_verdict);
+    suite
+        .alone(&[Dual], a_paused_api_server_changes_no_verdict)
+        .extended();
 }
 
 /// Runs `disturb` while the standing policies must hold, and both agents stay ready.
