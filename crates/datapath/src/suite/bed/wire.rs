@@ -58,6 +58,10 @@ impl Stack {
             let protocol = i32::from(EVERY_ETHERTYPE.to_be()).into();
             let socket = Socket::new(Domain::PACKET, Type::RAW, Some(protocol)).unwrap();
             bind(socket.as_raw_fd(), &link).unwrap();
+            // Until it was bound it heard every link, such as a new one's multicast reports.
+            while first_readable([socket.as_fd()].into_iter(), Duration::ZERO).is_some() {
+                (&socket).read_exact(&mut [0]).unwrap();
+            }
             setsockopt(&socket, sockopt::RcvBufForce, &(16 << 20)).unwrap();
             socket.set_read_timeout(Some(PATIENCE)).unwrap();
             let mac = MacAddr(link.addr().unwrap());
