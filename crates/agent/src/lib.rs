@@ -161,6 +161,7 @@ async fn serve(
         }
     };
 
+    rows.in_sync(Kind::LocalPort);
     let readiness = Readiness::new(rows.progress(), policy.clone(), gauges.clone());
     let install = async {
         readiness.caught_up().await;

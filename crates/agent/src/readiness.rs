@@ -78,6 +78,7 @@ fn source(kind: Kind) -> &'static str {
         Kind::Egress => "the sources of Egress",
         Kind::Policy => "this Node's policies",
         Kind::Pod => "the record of this Node's Pods",
+        Kind::LocalPort => "this Node's Pods and their Services, for NodePortLocal",
         Kind::Service => "Services and EndpointSlices, from the API server",
     }
 }

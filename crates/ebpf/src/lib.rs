@@ -134,6 +134,7 @@ impl Ebpf {
             // Written together, and never one by one.
             RowKey::Member(_) | RowKey::Policy(_) | RowKey::Subject(_) => Ok(()),
             RowKey::Pod(link) => self.pods.write(*link, state.pods.get(link), &self.programs),
+            RowKey::NodePortAddress(_) | RowKey::LocalPort(_) => Ok(()),
             RowKey::Service(frontend) => {
                 self.services.write(*frontend, state.services.get(frontend))
             }
@@ -221,6 +222,7 @@ impl Writer for Ebpf {
             Kind::Policy => self.resync_policy(&state.policy),
             Kind::Pod => self.pods.resync(state, &self.programs),
             Kind::Service => self.services.resync(state),
+            Kind::LocalPort => Ok(Vec::new()),
         }?;
         // For the leftovers, and for a change that an earlier agent died before announcing.
         self.node.raise_epoch()?;

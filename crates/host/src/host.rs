@@ -86,6 +86,8 @@ impl Host {
                 | RowKey::Member(_)
                 | RowKey::Policy(_)
                 | RowKey::Subject(_)
+                | RowKey::NodePortAddress(_)
+                | RowKey::LocalPort(_)
                 | RowKey::Service(_) => {
                     continue;
                 }
@@ -134,7 +136,7 @@ impl Host {
                 let rows = links.map(RowKey::Pod);
                 rows.filter(|row| !state.contains(row)).collect()
             }
-            Kind::Policy | Kind::Service => Vec::new(),
+            Kind::Policy | Kind::Service | Kind::LocalPort => Vec::new(),
         })
     }
 }

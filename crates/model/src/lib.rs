@@ -3,6 +3,7 @@
 //! Nothing here does I/O or knows Kubernetes or Linux.
 
 mod address;
+mod alias;
 mod egress;
 mod link;
 mod node;
@@ -15,10 +16,13 @@ pub mod policy;
 pub mod wiring;
 
 pub use address::{DualStack, Family, InvalidPodCidr, PodCidr};
+pub use alias::Alias;
 pub use egress::{EgressIp, EgressMark, EgressMode, Exit, InvalidEgressMark, Tenure};
 pub use link::{InterfaceName, InvalidInterfaceName, InvalidMtu, MacAddr, Mtu};
 pub use node::{Masquerade, NodeNetwork, Peer, Transport, TransportSelector, Tunnel, TunnelKind};
-pub use pod::{Pod, PodLink, Sandbox};
+pub use pod::{HostPort, Pod, PodLink, PodPort, Sandbox};
 pub use reconciler::{Outcome, Progress, Reconciler, Writers};
-pub use service::{Affinity, Endpoints, Frontend, InvalidAffinity, Protocol, Service, WhenEmpty};
+pub use service::{
+    Affinity, Endpoints, External, Frontend, InvalidAffinity, Outside, Protocol, Service, WhenEmpty,
+};
 pub use state::{DesiredState, Failure, Kind, RowKey, Update, WriteError, Writer};

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use crate::policy::PortRange;
 use crate::{DualStack, EgressMode, Family, InterfaceName, Mtu, PodCidr};
 
 /// The one row that every other row depends on.
@@ -27,6 +28,10 @@ pub struct NodeNetwork {
     pub kube_proxy_cidrs: Vec<IpNet>,
     /// `None` where Egress is off, and Pods' exits are ignored. It needs a tunnel.
     pub egress: Option<EgressMode>,
+    /// Whether the host steers the Node's and outside clients' Service traffic into the gateway.
+    pub proxy_all: bool,
+    /// NodePortLocal's range, if that is on. No translated connection leaves from a port in it.
+    pub local_port_range: Option<PortRange>,
 }
 
 /// The link and addresses that carry traffic between Nodes.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DualStack, InterfaceName, MacAddr};
+use crate::{DualStack, Frontend, InterfaceName, MacAddr};
 
 /// The Node's end of a Pod's veth, and the key of its row: `seine` and ten hex digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -70,6 +70,28 @@ pub struct Pod {
     /// Where to make the veth. `None` once it exists: a veth that vanishes is never made again,
     /// because the path may by then name another sandbox.
     pub sandbox: Option<Sandbox>,
+    /// In order. No two Pods have the same frontend.
+    pub host_ports: Vec<HostPort>,
+}
+
+/// A port of the Node that leads to a port of the Pod whose row has it.
+///
+/// Here and in a [`PodPort`]'s key, a frontend that [`Frontend::is_on_node`] is at every address of
+/// the Node. The host translates to the Pod's address of that family, and the client keeps its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HostPort {
+    pub frontend: Frontend,
+    pub port: u16,
+}
+
+/// Where a port of NodePortLocal leads. The row's key is the Node's port.
+///
+/// It names a veth and not an address, so that the port closes with the Pod's row, before another
+/// Pod can get the address. While that row is missing, this one fails and leads nowhere.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PodPort {
+    pub pod: PodLink,
+    pub port: u16,
 }
 
 /// The Pod's side of its veth.

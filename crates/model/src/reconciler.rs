@@ -15,6 +15,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(100);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
 
 /// A row is written to the host first, whose links the datapath attaches to, and removed in reverse.
+/// For Services it is the other way round, because the host steers their traffic to the datapath.
 pub struct Writers<'a> {
     pub host: &'a mut dyn Writer,
     pub datapath: &'a mut dyn Writer,
@@ -302,8 +303,13 @@ impl Reconciler {
             batch = self.backlog_mut(kind).next_batch(now);
             // Removals go first: they free the addresses and the room that the others may need.
             let (kept, removed) = batch.iter().partition(|row| self.state.contains(row));
-            self.apply([writers.datapath, writers.host], removed, &mut errors);
-            self.apply([writers.host, writers.datapath], kept, &mut errors);
+            if kind == Kind::Service {
+                self.apply([writers.host, writers.datapath], removed, &mut errors);
+                self.apply([writers.datapath, writers.host], kept, &mut errors);
+            } else {
+                self.apply([writers.datapath, writers.host], removed, &mut errors);
+                self.apply([writers.host, writers.datapath], kept, &mut errors);
+            }
         }
 
         for row in batch {

@@ -1,8 +1,12 @@
 //! The row that balances one Service port over its endpoints.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Deref;
+
+use ipnet::IpNet;
+
+use crate::{Alias, Family};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Protocol {
@@ -58,18 +62,76 @@ pub struct Frontend {
     pub protocol: Protocol,
 }
 
+impl Frontend {
+    /// A port at several of the Node's addresses, which the unspecified address stands for.
+    pub fn on_node(family: Family, port: u16, protocol: Protocol) -> Self {
+        let any: IpAddr = match family {
+            Family::V4 => Ipv4Addr::UNSPECIFIED.into(),
+            Family::V6 => Ipv6Addr::UNSPECIFIED.into(),
+        };
+        let address = SocketAddr::new(any, port);
+        Self { address, protocol }
+    }
+
+    pub fn is_on_node(&self) -> bool {
+        self.address.ip().is_unspecified()
+    }
+
+    pub fn family(&self) -> Family {
+        Family::of(self.address.ip())
+    }
+}
+
 impl fmt::Display for Frontend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.address, self.protocol)
     }
 }
 
+/// A frontend that [`Frontend::is_on_node`] is a NodePort. It is served at each of
+/// [`crate::DesiredState::node_port_addresses`] that has no frontend of its own for that port.
+///
+/// A Pod keeps its address, except when it reaches itself. A connection from the gateway takes the
+/// gateway's address, unless [`Outside`] says otherwise, and [`crate::wiring::TURNAROUND_V4`] in any
+/// case if its endpoint is behind the gateway too.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Service {
     /// Those that a new connection from this Node may get. They have the frontend's family.
     pub endpoints: Endpoints,
     pub affinity: Option<Affinity>,
     pub when_empty: WhenEmpty,
+    /// `Some` where the Node and outside clients are served too, and not only Pods. No two rows
+    /// have the same.
+    pub alias: Option<Alias>,
+    /// `None` for a ClusterIP.
+    pub external: Option<Box<External>>,
+}
+
+/// What a NodePort, an external IP or a load balancer's address has, and a ClusterIP has not.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct External {
+    /// The same port at the Service's ClusterIP. Affinity and `toServices` go by that.
+    pub cluster_ip: SocketAddr,
+    pub outside: Outside,
+    /// Where any client must be, or be dropped. `None` admits all, and an empty list nobody. They
+    /// have the frontend's family and their host bits zero, are in order, and do not overlap.
+    pub sources: Option<Box<[IpNet]>>,
+}
+
+/// What a client gets that is neither this Node nor one of its Pods.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outside {
+    /// The same endpoints as the others.
+    Cluster,
+    /// Endpoints on this Node, and it keeps its address.
+    Local {
+        endpoints: Endpoints,
+        when_empty: WhenEmpty,
+    },
+    /// The one endpoint on this Node, which is on the host's network. The host translates to it
+    /// without the datapath, which its replies to the client's address would not pass. To the
+    /// datapath this is `Local` with that endpoint.
+    Host(SocketAddr),
 }
 
 /// Endpoints in ascending order, each once, so that equal sets are equal rows.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use crate::policy::{Groups, Member, Policy, PolicyId, PolicyRows, Subject};
-use crate::{EgressIp, Frontend, NodeNetwork, Peer, Pod, PodCidr, PodLink, Service};
+use crate::{EgressIp, Frontend, NodeNetwork, Peer, Pod, PodCidr, PodLink, PodPort, Service};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DesiredState {
@@ -22,6 +22,10 @@ pub struct DesiredState {
     pub policy: PolicyRows,
     pub pods: BTreeMap<PodLink, Pod>,
     pub services: BTreeMap<Frontend, Service>,
+    /// Where NodePorts are served. 127.0.0.1 may be among them, for the Node itself.
+    pub node_port_addresses: BTreeSet<IpAddr>,
+    /// The ports of NodePortLocal.
+    pub local_ports: BTreeMap<Frontend, PodPort>,
 }
 
 /// The kinds of row, in the order in which they are written.
@@ -34,17 +38,20 @@ pub enum Kind {
     /// Members, policies and subjects. All that are dirty are written as one transaction.
     Policy,
     Pod,
+    /// Services, and the addresses of NodePorts.
     Service,
+    LocalPort,
 }
 
 impl Kind {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Node,
         Self::Peer,
         Self::Egress,
         Self::Policy,
         Self::Pod,
         Self::Service,
+        Self::LocalPort,
     ];
 
     pub fn name(self) -> &'static str {
@@ -55,6 +62,7 @@ impl Kind {
             Self::Policy => "policy",
             Self::Pod => "pod",
             Self::Service => "service",
+            Self::LocalPort => "node_port_local",
         }
     }
 }
@@ -69,7 +77,9 @@ pub enum RowKey {
     Policy(PolicyId),
     Subject(PodLink),
     Pod(PodLink),
+    NodePortAddress(IpAddr),
     Service(Frontend),
+    LocalPort(Frontend),
 }
 
 impl RowKey {
@@ -80,7 +90,8 @@ impl RowKey {
             Self::EgressIp(_) | Self::Exemption(_) => Kind::Egress,
             Self::Member(_) | Self::Policy(_) | Self::Subject(_) => Kind::Policy,
             Self::Pod(_) => Kind::Pod,
-            Self::Service(_) => Kind::Service,
+            Self::NodePortAddress(_) | Self::Service(_) => Kind::Service,
+            Self::LocalPort(_) => Kind::LocalPort,
         }
     }
 }
@@ -97,7 +108,8 @@ impl fmt::Display for RowKey {
             Self::Policy(id) => write!(f, " {id}"),
             Self::Subject(link) => write!(f, " of {link}"),
             Self::Pod(link) => write!(f, " {link}"),
-            Self::Service(frontend) => write!(f, " {frontend}"),
+            Self::NodePortAddress(address) => write!(f, " NodePort address {address}"),
+            Self::Service(frontend) | Self::LocalPort(frontend) => write!(f, " {frontend}"),
         }
     }
 }
@@ -114,7 +126,10 @@ pub enum Update {
     Policy(PolicyId, Option<Arc<Policy>>),
     Subject(PodLink, Option<Subject>),
     Pod(PodLink, Option<Pod>),
+    /// Whether it is wanted.
+    NodePortAddress(IpAddr, bool),
     Service(Frontend, Option<Service>),
+    LocalPort(Frontend, Option<PodPort>),
 }
 
 impl Update {
@@ -128,7 +143,9 @@ impl Update {
             Self::Policy(id, _) => RowKey::Policy(*id),
             Self::Subject(link, _) => RowKey::Subject(*link),
             Self::Pod(link, _) => RowKey::Pod(*link),
+            Self::NodePortAddress(address, _) => RowKey::NodePortAddress(*address),
             Self::Service(frontend, _) => RowKey::Service(*frontend),
+            Self::LocalPort(frontend, _) => RowKey::LocalPort(*frontend),
         }
     }
 }
@@ -147,6 +164,9 @@ impl DesiredState {
             Update::Subject(link, subject) => set(&mut self.policy.subjects, link, subject),
             Update::Pod(link, pod) => set(&mut self.pods, link, pod),
             Update::Service(frontend, service) => set(&mut self.services, frontend, service),
+            Update::NodePortAddress(address, true) => self.node_port_addresses.insert(address),
+            Update::NodePortAddress(address, false) => self.node_port_addresses.remove(&address),
+            Update::LocalPort(frontend, port) => set(&mut self.local_ports, frontend, port),
         }
     }
 
@@ -161,6 +181,8 @@ impl DesiredState {
             RowKey::Subject(link) => self.policy.subjects.contains_key(link),
             RowKey::Pod(link) => self.pods.contains_key(link),
             RowKey::Service(frontend) => self.services.contains_key(frontend),
+            RowKey::NodePortAddress(address) => self.node_port_addresses.contains(address),
+            RowKey::LocalPort(frontend) => self.local_ports.contains_key(frontend),
         }
     }
 
@@ -174,7 +196,8 @@ impl DesiredState {
                 rows.members.len() + rows.policies.len() + rows.subjects.len()
             }
             Kind::Pod => self.pods.len(),
-            Kind::Service => self.services.len(),
+            Kind::Service => self.services.len() + self.node_port_addresses.len(),
+            Kind::LocalPort => self.local_ports.len(),
         }
     }
 }

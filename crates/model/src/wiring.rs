@@ -9,6 +9,10 @@
 //! The switch forwards by IP address and writes both hardware addresses itself. It answers a Pod's
 //! ARP and neighbour solicitations with [`GATEWAY_MAC`]; the gateway is `NOARP` and asks nothing.
 
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use ipnet::{Ipv4Net, Ipv6Net};
+
 use crate::MacAddr;
 
 /// The gateway's name, unless `hostGateway` gives another.
@@ -27,8 +31,19 @@ pub const GATEWAY_MAC: MacAddr = MacAddr([0x02, 0x5e, 0x10, 0xe0, 0x00, 0x01]);
 /// No frame is addressed to it, so the Node's stack ignores a link that has no program yet.
 pub const PORT_MAC: MacAddr = MacAddr([0x02, 0x5e, 0x10, 0xe0, 0x00, 0x02]);
 
+/// The addresses of every [`crate::Alias`]. The host routes them to the gateway.
+pub const ALIASES_V4: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 94, 16), 28);
+/// Not link-local, which Linux does not forward in IPv6.
+pub const ALIASES_V6: Ipv6Net =
+    Ipv6Net::new_assert(Ipv6Addr::new(0xfd5e, 0x10e0, 0x5e5e, 0, 0, 0, 0, 0x10), 124);
+/// The source of a Service connection that enters the switch by the gateway and leaves by it too.
+/// The host routes it to the gateway, so that replies return there, and translates it to its own.
+pub const TURNAROUND_V4: Ipv4Addr = Ipv4Addr::new(169, 254, 94, 2);
+pub const TURNAROUND_V6: Ipv6Addr = Ipv6Addr::new(0xfd5e, 0x10e0, 0x5e5e, 0, 0, 0, 0, 2);
+
 /// The bit of a packet's mark that says that the Node itself sent it into the gateway. Such a
-/// connection to one of the Node's Pods skips ingress policy, as the kubelet's probes must.
+/// connection to one of the Node's Pods skips ingress policy, as the kubelet's probes must. At a
+/// Service it is a client in the cluster, and not one from [`crate::Outside`].
 pub const FROM_NODE_MARK: u32 = 1 << 31;
 /// The bit for a Pod's packet to a ClusterIP that is left to kube-proxy, where egress policy denies
 /// that address but may allow the endpoint. The host lets such a packet go nowhere but back into

@@ -166,6 +166,8 @@ fn node() -> Update {
         tunnel: None,
         masquerade: None,
         tx_checksum_offload: true,
+        proxy_all: false,
+        local_port_range: None,
         kube_proxy_cidrs: Vec::new(),
         egress: None,
     }))
@@ -177,6 +179,7 @@ fn pod(id: u8, address: Option<u8>) -> Update {
             .into_iter()
             .collect(),
         sandbox: None,
+        host_ports: Vec::new(),
     };
     Update::Pod(PodLink::new([id; 5]), address.map(pod))
 }

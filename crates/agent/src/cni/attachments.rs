@@ -389,7 +389,14 @@ fn save_if_possible(store: &Store, ledger: &Ledger) {
 }
 
 fn row(link: PodLink, addresses: DualStack<IpAddr>, sandbox: Option<Sandbox>) -> Update {
-    Update::Pod(link, Some(Pod { addresses, sandbox }))
+    Update::Pod(
+        link,
+        Some(Pod {
+            addresses,
+            sandbox,
+            host_ports: Vec::new(),
+        }),
+    )
 }
 
 fn sandbox(attachment: &Attachment, netns: &OwnedFd) -> Sandbox {

@@ -64,6 +64,8 @@ pub fn network(
         tunnel: config.tunnel,
         masquerade: config.masquerade,
         tx_checksum_offload: config.tx_checksum_offload,
+        proxy_all: false,
+        local_port_range: None,
         kube_proxy_cidrs: match config.proxy {
             Some(_) => Vec::new(),
             None => config.service_cidrs.clone(),

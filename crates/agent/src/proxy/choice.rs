@@ -49,6 +49,8 @@ pub fn choose(service: &ServiceInfo, candidates: &[Candidate<'_>], location: &Lo
         } else {
             WhenEmpty::Refuse
         },
+        alias: None,
+        external: None,
     }
 }
 

@@ -51,7 +51,9 @@ fn tuned() -> AgentConfig {
         kubeconfig: Some("/etc/seine/kubeconfig".into()),
         api_port: 10360,
         metrics: false,
+        node_port_local: None,
         proxy: Some(ProxyConfig {
+            all: None,
             skip_services: vec![
                 SkipService::ClusterIp("10.96.0.10".parse().unwrap()),
                 SkipService::Name {

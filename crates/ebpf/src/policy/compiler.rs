@@ -169,7 +169,9 @@ impl Compiler {
                 | RowKey::EgressIp(_)
                 | RowKey::Exemption(_)
                 | RowKey::Pod(_)
-                | RowKey::Service(_) => {}
+                | RowKey::NodePortAddress(_)
+                | RowKey::Service(_)
+                | RowKey::LocalPort(_) => {}
             }
         }
         self.subjects.drop_deserted(&mut edits);

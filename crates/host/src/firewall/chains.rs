@@ -184,6 +184,8 @@ mod tests {
             }),
             masquerade,
             tx_checksum_offload: true,
+            proxy_all: false,
+            local_port_range: None,
             kube_proxy_cidrs: Vec::new(),
             egress: None,
         }

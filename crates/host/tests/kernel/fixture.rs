@@ -178,6 +178,8 @@ impl Node {
             }),
             masquerade: Some(Masquerade::default()),
             tx_checksum_offload: true,
+            proxy_all: false,
+            local_port_range: None,
             kube_proxy_cidrs: Vec::new(),
             egress: None,
         };
@@ -252,6 +254,7 @@ impl Node {
         let pod = Pod {
             addresses: ips(addresses),
             sandbox: Some(sandbox),
+            host_ports: Vec::new(),
         };
         self.state.pods.insert(link(id), pod);
         RowKey::Pod(link(id))

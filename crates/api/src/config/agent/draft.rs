@@ -122,6 +122,7 @@ impl Draft {
             api_port: self.api_port,
             metrics: self.metrics,
             proxy: self.proxy_enabled.then_some(self.proxy),
+            node_port_local: None,
             policy: self.policy,
             egress: has_egress.then_some(self.egress),
             service_cidrs,

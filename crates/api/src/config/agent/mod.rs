@@ -3,11 +3,12 @@
 mod draft;
 mod keys;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ipnet::IpNet;
+use seine_model::policy::PortRange;
 use seine_model::{EgressMode, InterfaceName, Masquerade, Mtu, TransportSelector, Tunnel};
 
 use self::draft::Draft;
@@ -33,6 +34,8 @@ pub struct AgentConfig {
     pub metrics: bool,
     /// `None` where Services are left to kube-proxy.
     pub proxy: Option<ProxyConfig>,
+    /// `nodePortLocal.portRange`. `None` where NodePortLocal is off.
+    pub node_port_local: Option<PortRange>,
     pub policy: PolicyConfig,
     /// `None` with the `Egress` gate off, and in `noEncap` mode.
     pub egress: Option<EgressConfig>,
@@ -62,6 +65,18 @@ pub struct ProxyConfig {
     pub service_proxy_name: Option<String>,
     /// The `PreferSameTrafficDistribution` gate.
     pub prefer_same_node: bool,
+    /// `None` without `proxyAll`.
+    pub all: Option<ProxyAllConfig>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProxyAllConfig {
+    /// NodePorts are served at the Node's addresses in these, or at all if there are none.
+    pub node_port_addresses: Vec<IpNet>,
+    pub load_balancer_ips: bool,
+    /// Where `/healthz` is served. `None` with `disableServiceHealthCheckServer`, which leaves that
+    /// and every `healthCheckNodePort` to kube-proxy.
+    pub health_address: Option<SocketAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -139,6 +154,7 @@ impl Default for ProxyConfig {
             skip_services: Vec::new(),
             service_proxy_name: None,
             prefer_same_node: true,
+            all: None,
         }
     }
 }

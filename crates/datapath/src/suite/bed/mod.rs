@@ -307,6 +307,8 @@ fn network(number: u8, addresses: DualStack<IpAddr>, plan: Plan) -> NodeNetwork 
         }),
         masquerade: plan.masquerade.then(Masquerade::default),
         tx_checksum_offload: plan.tx_checksum_offload,
+        proxy_all: false,
+        local_port_range: None,
         kube_proxy_cidrs: Vec::new(),
         egress: plan.egress,
     }

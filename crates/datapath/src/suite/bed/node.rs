@@ -178,7 +178,11 @@ impl Node {
             netns: stack.path().into(),
             interface: "eth0".parse().unwrap(),
         });
-        let row = seine_model::Pod { addresses, sandbox };
+        let row = seine_model::Pod {
+            addresses,
+            sandbox,
+            host_ports: Vec::new(),
+        };
         let open = Subject::Selected(Selection::default());
         self.apply([
             Update::Subject(link, Some(open)),
