@@ -64,8 +64,8 @@ pub fn network(
         tunnel: config.tunnel,
         masquerade: config.masquerade,
         tx_checksum_offload: config.tx_checksum_offload,
-        proxy_all: false,
-        local_port_range: None,
+        proxy_all: config.proxy.as_ref().is_some_and(|it| it.all.is_some()),
+        local_port_range: config.node_port_local,
         kube_proxy_cidrs: match config.proxy {
             Some(_) => Vec::new(),
             None => config.service_cidrs.clone(),
