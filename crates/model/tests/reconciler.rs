@@ -44,6 +44,14 @@ fn row_of(state: &DesiredState, key: RowKey) -> Option<Update> {
             frontend,
             state.services.get(&frontend).cloned(),
         )),
+        RowKey::NodePortAddress(address) => Some(Update::NodePortAddress(
+            address,
+            state.node_port_addresses.contains(&address),
+        )),
+        RowKey::LocalPort(frontend) => Some(Update::LocalPort(
+            frontend,
+            state.local_ports.get(&frontend).copied(),
+        )),
     }
 }
 
@@ -57,6 +65,14 @@ fn keys(state: &DesiredState) -> impl Iterator<Item = RowKey> {
         .chain(state.policy.subjects.keys().copied().map(RowKey::Subject))
         .chain(state.pods.keys().copied().map(RowKey::Pod))
         .chain(state.services.keys().copied().map(RowKey::Service))
+        .chain(
+            state
+                .node_port_addresses
+                .iter()
+                .copied()
+                .map(RowKey::NodePortAddress),
+        )
+        .chain(state.local_ports.keys().copied().map(RowKey::LocalPort))
 }
 
 impl Writer for Table {
@@ -198,6 +214,15 @@ fn service(port: u16, target: Option<u16>) -> Update {
     Update::Service(frontend, target.map(service))
 }
 
+fn local_port(port: u16, pod: Option<u8>) -> Update {
+    let frontend = Frontend::on_node(Family::V4, 61_000 + port, Protocol::Udp);
+    let target = |id| PodPort {
+        pod: PodLink::new([id; 5]),
+        port: 53,
+    };
+    Update::LocalPort(frontend, pod.map(target))
+}
+
 fn egress_ip(last: u8, row: Option<EgressIp>) -> Update {
     Update::EgressIp(Ipv4Addr::new(192, 0, 2, last).into(), row)
 }
@@ -215,6 +240,16 @@ fn a_row_goes_to_the_host_first_and_leaves_it_last() {
     assert_eq!(bed.pass(), [("host", row), ("datapath", row)]);
     bed.reconciler.update(pod(1, None));
     assert_eq!(bed.pass(), [("datapath", row), ("host", row)]);
+}
+
+#[test]
+fn the_host_steers_to_a_service_only_while_the_datapath_has_it() {
+    let mut bed = Bed::running();
+    let row = service(80, None).key();
+    bed.reconciler.update(service(80, Some(8080)));
+    assert_eq!(bed.pass(), [("datapath", row), ("host", row)]);
+    bed.reconciler.update(service(80, None));
+    assert_eq!(bed.pass(), [("host", row), ("datapath", row)]);
 }
 
 fn subject(number: u8) -> Update {
@@ -424,6 +459,11 @@ fn step() -> impl Strategy<Value = Step> {
             (0..4u8, prop::option::of(Just(EgressIp::Elsewhere)))
                 .prop_map(|(last, row)| egress_ip(last, row)),
             (0..4u8, any::<bool>()).prop_map(|(last, wanted)| exemption(last, wanted)),
+            (0..4u8, any::<bool>()).prop_map(|(last, wanted)| Update::NodePortAddress(
+                [198, 18, 0, last].into(),
+                wanted
+            )),
+            (0..4u16, prop::option::of(0..4u8)).prop_map(|(port, pod)| local_port(port, pod)),
         ]
     };
     prop_oneof![
