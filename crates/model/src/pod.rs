@@ -78,7 +78,7 @@ pub struct Pod {
 ///
 /// Here and in a [`PodPort`]'s key, a frontend that [`Frontend::is_on_node`] is at every address of
 /// the Node. The host translates to the Pod's address of that family, and the client keeps its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct HostPort {
     pub frontend: Frontend,
     pub port: u16,

@@ -5,10 +5,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Deref;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use crate::{Alias, Family};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
 pub enum Protocol {
     Tcp,
     Udp,
@@ -56,7 +58,7 @@ impl fmt::Display for Protocol {
 }
 
 /// What a client dials, and the key of a Service's row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Frontend {
     pub address: SocketAddr,
     pub protocol: Protocol,
@@ -71,6 +73,11 @@ impl Frontend {
         };
         let address = SocketAddr::new(any, port);
         Self { address, protocol }
+    }
+
+    /// The same port, at every address of its family.
+    pub fn widened(self) -> Self {
+        Self::on_node(self.family(), self.address.port(), self.protocol)
     }
 
     pub fn is_on_node(&self) -> bool {
