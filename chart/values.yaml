@@ -16,6 +16,7 @@ controllerImage:
 imagePullSecrets: []
 
 # The API server, as host, host:port or URL. Required where there is no kube-proxy.
+# Several are a list, or text with commas. Seine moves to another when the one in use fails.
 kubeAPIServerOverride: ""
 
 # encap tunnels Pod traffic between Nodes. noEncap routes it as it is.
@@ -48,6 +49,21 @@ antreaProxy:
   # Serve only the Services whose service.kubernetes.io/service-proxy-name label has this value.
   # Empty: only those without the label.
   serviceProxyName: ""
+  # Do all that kube-proxy does: serve Nodes and outside clients too. Set kubeAPIServerOverride with it.
+  proxyAll: false
+  # The rest is for proxyAll. NodePorts are served at a Node's addresses in these CIDRs. Empty: at all.
+  nodePortAddresses: []
+  # Off sends traffic for a LoadBalancer's address to the load balancer, from inside the cluster too.
+  proxyLoadBalancerIPs: true
+  # Leave /healthz and each healthCheckNodePort to a kube-proxy that is still running.
+  disableServiceHealthCheckServer: false
+  # Where /healthz is served. Empty: 0.0.0.0:10256.
+  serviceHealthCheckServerBindAddress: ""
+
+nodePortLocal:
+  # Give a port on its Node to each Pod of a Service with nodeportlocal.antrea.io/enabled: "true".
+  enable: false
+  portRange: 61000-62000
 
 # The ranges of ClusterIPs, as the API server has them. Needed with antreaProxy.enable off.
 serviceCIDR: 10.96.0.0/12
@@ -98,6 +114,9 @@ logVerbosity: 0
 cni:
   # Where the container runtime looks for CNI programs.
   hostBinPath: /opt/cni/bin
+  plugins:
+    # Serve Pods' hostPorts. Seine does that itself, and chains no plugin.
+    portmap: true
 
 agent:
   # Serves /livez, /readyz and /metrics on each Node.

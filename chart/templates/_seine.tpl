@@ -47,6 +47,12 @@ imagePullPolicy: {{ $own.pullPolicy | default $agent.pullPolicy | quote }}
 {{- if and .Values.antreaProxy.enable $gate }}true{{ end }}
 {{- end }}
 
+{{/* Not empty when there is NodePortLocal. It must agree with the agent's reading of its config. */}}
+{{- define "seine.nodePortLocalEnabled" -}}
+{{- $gate := dig "NodePortLocal" true (.Values.featureGates | default dict) }}
+{{- if and (.Values.nodePortLocal).enable $gate }}true{{ end }}
+{{- end }}
+
 {{/* Not empty when there is Egress. It must agree with the agent's reading of its config. */}}
 {{- define "seine.egressEnabled" -}}
 {{- $gate := dig "Egress" true (.Values.featureGates | default dict) }}
@@ -96,6 +102,7 @@ the agent alone decides what it can serve, and refuses the rest by name.
 {{- $_ := unset $gates . }}
 {{- end }}
 {{- $_ := set $config "featureGates" $gates }}
+{{- $_ := set $config "hostPort" (dict "enable" (dig "plugins" "portmap" true .Values.cni)) }}
 {{- with (.Values.ovs).bridgeName }}
 {{- $_ := set $config "ovsBridge" . }}
 {{- end }}

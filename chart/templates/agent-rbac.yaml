@@ -22,13 +22,28 @@ rules:
     resources: [nodes/status]
     verbs: [patch]
   {{- end }}
-  {{- if include "seine.proxyEnabled" . }}
+  {{- if or (include "seine.proxyEnabled" .) (include "seine.nodePortLocalEnabled" .) }}
   - apiGroups: [""]
     resources: [services]
     verbs: [list, watch]
+  {{- end }}
+  {{- if include "seine.proxyEnabled" . }}
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
+  {{- end }}
+  {{- if include "seine.nodePortLocalEnabled" . }}
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  # To publish a Pod's ports in an annotation.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  # To say on a Pod that the range has no port for it.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
   {{- end }}
   {{- if include "seine.egressEnabled" . }}
   - apiGroups: [crd.antrea.io]

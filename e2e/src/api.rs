@@ -32,7 +32,7 @@ impl Api {
     pub fn connect(cluster: &Cluster) -> Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let kubeconfig = cluster.lab.kubeconfig();
-        let client = runtime.block_on(seine_kubernetes::connect(Some(&kubeconfig), None));
+        let client = runtime.block_on(seine_kubernetes::connect(Some(&kubeconfig), &[]));
         let client = client.map_err(|error| anyhow!(error))?;
         Ok(Self { client, runtime })
     }

@@ -85,8 +85,11 @@ async fn serve(
     policy: &Arc<policy::Feature>,
 ) -> Result<Infallible, Error> {
     let config = &options.config;
+    for notice in &config.notices {
+        tracing::warn!("{notice}");
+    }
     let client =
-        seine_kubernetes::connect(config.kubeconfig.as_deref(), config.api_server.as_deref())
+        seine_kubernetes::connect(config.kubeconfig.as_deref(), &config.api_servers)
             .await
             .map_err(Error::Client)?;
     let observer = Observer::open()?;

@@ -132,7 +132,7 @@ async fn serve(options: &Options, pool: &tokio::runtime::Handle) -> Result<(), E
 
 /// A client's connections run on the thread that first used them, so each has a client of its own.
 async fn connect(config: &ControllerConfig) -> Result<Client, Error> {
-    seine_kubernetes::connect(config.kubeconfig.as_deref(), config.api_server.as_deref())
+    seine_kubernetes::connect(config.kubeconfig.as_deref(), &config.api_servers)
         .await
         .map_err(Error::Client)
 }

@@ -22,7 +22,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// it uses the Pod's ServiceAccount. `api_server` overrides the URL of either.
 pub async fn connect(
     kubeconfig: Option<&Path>,
-    api_server: Option<&str>,
+    api_servers: &[String],
 ) -> Result<Client, BoxError> {
     let mut config = match kubeconfig {
         Some(path) => {
@@ -34,7 +34,7 @@ pub async fn connect(
         }
         None => Config::incluster()?,
     };
-    if let Some(url) = api_server {
+    if let Some(url) = api_servers.first() {
         config.cluster_url = url.parse()?;
     }
     // The controller has a client for each of its threads.

@@ -20,7 +20,7 @@ pub fn runtime() -> Result<Runtime> {
 
 /// As the administrator.
 pub async fn connect(lab: &Lab) -> Result<kube::Client> {
-    let client = seine_kubernetes::connect(Some(&lab.kubeconfig()), None).await;
+    let client = seine_kubernetes::connect(Some(&lab.kubeconfig()), &[]).await;
     client.could_not("read the kubeconfig")
 }
 

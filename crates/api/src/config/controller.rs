@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::error::lacks;
 use super::scalar::{self, Parsed, boolean, port};
-use super::table::Key::{self, Idle, MissingGated, MissingUnless, Read};
+use super::table::Key::{self, Idle, MissingGated, MissingUnless, Read, ReadSeveral};
 use super::table::Shape::{Bool, Number, Text, Texts};
 use super::table::{GateSetter, Settings, set};
 use super::{ConfigError, reader};
@@ -16,8 +16,8 @@ const YEAR_IN_HOURS: u64 = 365 * 24;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ControllerConfig {
     pub api_port: u16,
-    /// `kubeAPIServerOverride`, as a URL with no slash at its end.
-    pub api_server: Option<String>,
+    /// `kubeAPIServerOverride`, as distinct URLs with no slash at their ends.
+    pub api_servers: Vec<String>,
     pub kubeconfig: Option<PathBuf>,
     pub metrics: bool,
     /// The `AntreaPolicy` gate.
@@ -44,7 +44,7 @@ impl Default for ControllerConfig {
     fn default() -> Self {
         Self {
             api_port: DEFAULT_API_PORT,
-            api_server: None,
+            api_servers: Vec::new(),
             kubeconfig: None,
             metrics: true,
             antrea_policy: true,
@@ -69,7 +69,7 @@ impl Settings for ControllerConfig {
 
 #[rustfmt::skip]
 const KEYS: &[(&str, Key<ControllerConfig>)] = &[
-    ("kubeAPIServerOverride", Read(|c, v| set(&mut c.api_server, Some(scalar::api_server(v)?)))),
+    ("kubeAPIServerOverride", ReadSeveral(|c, v| scalar::api_servers(&mut c.api_servers, v))),
     ("clientConnection.kubeconfig", Read(|c, v| set(&mut c.kubeconfig, Some(v.into())))),
     ("apiPort", Read(|c, v| set(&mut c.api_port, port(v)?.unwrap_or(DEFAULT_API_PORT)))),
     ("enablePrometheusMetrics", Read(|c, v| set(&mut c.metrics, boolean(v)?))),

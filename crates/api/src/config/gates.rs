@@ -26,6 +26,7 @@ pub const GATES: &[(&str, Gate)] = &[
     ("AntreaPolicy", Read),
     ("AntreaProxy", Read),
     ("Egress", Read),
+    ("NodePortLocal", Read),
     ("PreferSameTrafficDistribution", Read),
     ("CleanupStaleUDPSvcConntrack", PartOfProxy),
     ("EndpointSlice", Locked),
@@ -37,7 +38,6 @@ pub const GATES: &[(&str, Gate)] = &[
     ("Multicast", Idle),
     ("NetworkPolicyStats", Idle),
     ("NodeIPAM", Idle),
-    ("NodePortLocal", Idle),
     ("ServiceExternalIP", Idle),
     ("Traceflow", Idle),
     // Off in Antrea by default, but it only permits nftables, which Seine always uses.

@@ -9,7 +9,7 @@ use super::document::{self, Node, Value};
 use super::error::{Problem, clip, quoted};
 use super::gates::{self, GATES};
 use super::scalar::{self, Parsed};
-use super::table::{Key, Settings, Shape};
+use super::table::{Conflict, Key, Settings, Shape};
 use super::{ConfigError, encoding};
 
 /// A file with more than this is some other file, and a longer list would help nobody.
@@ -65,6 +65,11 @@ fn read<D: Settings>(root: &Node) -> Result<D, ConfigError> {
     }
     for (line, path, gate, on) in gates {
         reader.note(line, &path, gate.check(on, draft.has_proxy()));
+    }
+    for Conflict { keys, cause } in draft.conflicts() {
+        let written = keys.iter().find_map(|key| found.get_key_value(*key));
+        let (path, line) = written.map_or(("", root.line), |(path, node)| (path, node.line));
+        reader.report(line, path, |_| cause);
     }
     reader.finish().map(|()| draft)
 }
@@ -184,7 +189,7 @@ impl Reader {
                     self.note(item.line, path, applied);
                 }
             }
-            other if key.is_list() => {
+            other if key.is_list() && !matches!(key, Key::ReadSeveral(_)) => {
                 self.report(node.line, path, |_| {
                     mismatch("a list, such as [a, b]", other)
                 });

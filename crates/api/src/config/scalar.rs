@@ -2,11 +2,12 @@
 //! cause to show after the key.
 
 use std::fmt::Display;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+use seine_model::policy::PortRange;
 use seine_model::{InterfaceName, Mtu};
 
 use super::SkipService;
@@ -52,6 +53,35 @@ where
 /// `None` for 0, which asks for the default.
 pub fn port(text: &str) -> Parsed<Option<u16>> {
     Ok(Some(number(text, 0..=u16::MAX)?).filter(|port| *port != 0))
+}
+
+pub fn port_range(text: &str) -> Parsed<PortRange> {
+    let is_digits = |end: &str| !end.is_empty() && end.bytes().all(|b| b.is_ascii_digit());
+    // Word processors turn the hyphen between two numbers into an en dash.
+    let (first, last) = text
+        .split_once(['-', '–'])
+        .map(|(first, last)| (first.trim(), last.trim()))
+        .filter(|(first, last)| is_digits(first) && is_digits(last))
+        .ok_or_else(|| is_not(text, "a range of ports as FIRST-LAST, such as 61000-62000"))?;
+    let port = |end: &str| {
+        let port = end.parse::<u16>().ok().filter(|port| *port != 0);
+        port.ok_or_else(|| format!("{} is out of bounds: a port is 1 to 65535", quoted(text)))
+    };
+    let (first, last) = (port(first)?, port(last)?);
+    PortRange::new(first.into(), last.into())
+        .map_err(|_| format!("{} is reversed; write {last}-{first}", quoted(text)))
+}
+
+pub fn bind_address(text: &str) -> Parsed<SocketAddr> {
+    let address = text.parse::<SocketAddr>().ok();
+    address
+        .filter(|address| address.port() != 0)
+        .ok_or_else(|| {
+            is_not(
+                text,
+                "IP:PORT, such as 0.0.0.0:10256 or \"[::]:10256\" (a port is 1 to 65535)",
+            )
+        })
 }
 
 /// `None` for 0, whose meaning is the key's to say.
@@ -144,12 +174,26 @@ fn go_duration(mut text: &str) -> Option<Duration> {
     Some(total)
 }
 
-/// A URL from a host, a host and port, or a URL.
-pub fn api_server(text: &str) -> Parsed<String> {
+/// Adds the servers that `text` names, with commas between them, to those in `urls`.
+pub fn api_servers(urls: &mut Vec<String>, text: &str) -> Parsed<()> {
     if text.contains('@') {
         // The text is not shown, since it may hold a password.
         return Err("a URL with a user name or password is not accepted".to_owned());
     }
+    for server in text.strip_suffix(',').unwrap_or(text).split(',') {
+        let url = match server.trim() {
+            "" => return Err(format!("{} has an empty entry", quoted(text))),
+            server => api_server(server)?,
+        };
+        if !urls.contains(&url) {
+            urls.push(url);
+        }
+    }
+    Ok(())
+}
+
+/// A URL from a host, a host and port, or a URL.
+fn api_server(text: &str) -> Parsed<String> {
     if let Ok(address) = text.parse::<Ipv6Addr>() {
         return Ok(format!("https://[{address}]"));
     }
@@ -177,7 +221,7 @@ pub fn api_server(text: &str) -> Parsed<String> {
         Err(is_not(
             text,
             "a host, HOST:PORT or https://HOST:PORT (a port is 1 to 65535; \
-             an IPv6 address before it goes in brackets)",
+             an IPv6 address before it goes in brackets; commas go between servers)",
         ))
     }
 }

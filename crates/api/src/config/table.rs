@@ -16,6 +16,18 @@ pub trait Settings: Default + 'static {
 
     /// Whether the program that has these settings serves Services.
     fn has_proxy(&self) -> bool;
+
+    /// Asked once every key is in, since a default may be one side of a conflict.
+    fn conflicts(&self) -> Vec<Conflict> {
+        Vec::new()
+    }
+}
+
+/// Settings that are valid apart, and not together.
+pub struct Conflict {
+    /// It is reported at the first of these that the file has.
+    pub keys: &'static [&'static str],
+    pub cause: String,
 }
 
 pub type GateSetter<D> = fn(&mut D, bool);
@@ -27,10 +39,12 @@ pub enum Key<D> {
     Read(Setter<D>),
     /// A list whose entries have an effect.
     ReadEach(Setter<D>),
+    /// As `ReadEach`, and a single value counts as a list of one.
+    ReadSeveral(Setter<D>),
     /// Asks for nothing: it tunes a feature that is off, or turns off what Seine lacks.
     Idle(Shape),
-    /// True asks for this missing feature, unless the function finds the feature off all the same.
-    MissingSwitch(&'static str, fn(&D) -> bool),
+    /// True asks for this missing feature.
+    MissingSwitch(&'static str),
     /// True asks for this missing feature, unless the file sets the named gate to false.
     MissingGated(&'static str, &'static str),
     /// Any value but the listed ones asks for this missing feature.
@@ -49,7 +63,7 @@ pub enum Shape {
     Records(&'static [&'static str]),
 }
 
-use Key::{Idle, MissingGated, MissingSwitch, MissingUnless, Read, ReadEach};
+use Key::{Idle, MissingGated, MissingSwitch, MissingUnless, Read, ReadEach, ReadSeveral};
 use Shape::{Bool, Mode, Number, Port, Records, Text, Texts};
 
 const JSON: &[&str] = &["application/json"];
@@ -68,19 +82,22 @@ impl<D: 'static> Key<D> {
     ];
 
     pub fn is_list(&self) -> bool {
-        matches!(self, ReadEach(_) | Idle(Texts | Records(_)))
+        matches!(
+            self,
+            ReadEach(_) | ReadSeveral(_) | Idle(Texts | Records(_))
+        )
     }
 
     /// Takes the key's value, or one entry of its list.
     pub fn apply(&self, draft: &mut D, closed_gates: &[&str], text: &str) -> Parsed<()> {
         match self {
-            Read(read) | ReadEach(read) => read(draft, text),
+            Read(read) | ReadEach(read) | ReadSeveral(read) => read(draft, text),
             Idle(Bool) => boolean(text).map(drop),
             Idle(Number) => number(text, 0..=u32::MAX).map(drop),
             Idle(Port) => port(text).map(drop),
             Idle(Mode(names)) => mode(text, names).map(drop),
             Idle(Text | Texts | Records(_)) => Ok(()),
-            MissingSwitch(feature, off_anyway) => refuse_true(text, feature, off_anyway(draft)),
+            MissingSwitch(feature) => refuse_true(text, feature, false),
             MissingGated(feature, gate) => refuse_true(text, feature, closed_gates.contains(gate)),
             MissingUnless(_, harmless) if mode(text, harmless).is_ok() => Ok(()),
             MissingUnless(feature, harmless) => Err(refusal(text, feature, harmless)),

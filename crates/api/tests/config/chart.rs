@@ -23,6 +23,10 @@ fn values_for(config: &str) -> String {
     if let Some(bridge) = top.remove("ovsBridge") {
         top.insert("ovs".to_owned(), json!({"bridgeName": bridge}));
     }
+    if let Some(host_port) = top.remove("hostPort") {
+        let plugins = json!({"plugins": {"portmap": host_port["enable"]}});
+        top.insert("cni".to_owned(), plugins);
+    }
     // The schema holds this one to its default.
     top.remove("tlsCipherSuites");
     // Antrea's chart has no value for these either.
@@ -88,8 +92,8 @@ fn no_value_with_a_config_key_is_lost_on_the_way() {
 
 #[test]
 fn a_value_for_a_missing_feature_is_refused_by_the_agent_or_the_schema() {
-    let release = render("nodePortLocal: {enable: true}");
-    assert_refused(release.agent_config(), "line ", "nodePortLocal.enable");
+    let release = render("antreaProxy: {defaultLoadBalancerMode: dsr}");
+    assert_refused(release.agent_config(), "line ", "does not implement DSR");
     let values = "ovs: {hwOffload: true}\nnodeIPAM: {enable: true}\nclientCAFile: /ca.crt\n\
                   controller: {selfSignedCert: false}\ntlsMinVersion: VersionTLS12\ntlsCipherSuites: A";
     let error = try_render(values).err().unwrap();
@@ -140,6 +144,29 @@ fn the_agent_gets_only_the_rights_that_its_config_needs() {
             json!([read("nodes"), [["nodes/status"], ["patch"]]])
         );
     }
+}
+
+#[test]
+fn only_node_port_local_opens_pods_and_events_to_the_agent() {
+    let read = |resource: &str| json!([[resource], ["list", "watch"]]);
+    let rest = "antreaProxy: {enable: false}\ntrafficEncapMode: noEncap";
+    let enabled = format!("nodePortLocal: {{enable: true}}\n{rest}");
+    assert_eq!(
+        render(&enabled).agent_rights(),
+        json!([
+            read("nodes"),
+            read("services"),
+            read("pods"),
+            [["pods/status"], ["patch"]],
+            [["events"], ["create", "patch"]]
+        ])
+    );
+    let gate_off = format!("{enabled}\nfeatureGates: {{NodePortLocal: false}}");
+    assert_eq!(render(&gate_off).agent_rights(), json!([read("nodes")]));
+    assert_eq!(
+        render("antreaProxy: {proxyAll: true}").agent_rights(),
+        render("").agent_rights()
+    );
 }
 
 #[test]

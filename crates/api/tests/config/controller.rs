@@ -26,7 +26,7 @@ fn assert_refused(path: &str, value: &str, cause: &str) {
 fn tuned() -> ControllerConfig {
     ControllerConfig {
         api_port: 10400,
-        api_server: Some("https://198.18.0.10:6443".to_owned()),
+        api_servers: vec!["https://198.18.0.10:6443".to_owned()],
         kubeconfig: None,
         metrics: false,
         antrea_policy: false,

@@ -3,7 +3,7 @@
 use seine_api::config::AgentConfig;
 use seine_model::{Masquerade, TransportSelector, Tunnel, TunnelKind};
 
-use crate::{DEFAULTS, TUNED, assert_refused, load, refusal, setting, tuned};
+use crate::{DEFAULTS, TUNED, assert_refused, load, setting, tuned};
 
 #[test]
 fn the_default_is_vxlan_with_masquerade_and_the_proxy() {
@@ -91,32 +91,8 @@ fn the_proxy_needs_both_its_key_and_its_gate() {
 }
 
 #[test]
-fn the_api_server_becomes_a_url() {
-    for (written, url) in [
-        ("api.example", "https://api.example"),
-        ("api.example:6443", "https://api.example:6443"),
-        ("198.18.0.10", "https://198.18.0.10"),
-        ("fd5e::10", "https://[fd5e::10]"),
-        ("[fd5e::10]", "https://[fd5e::10]"),
-        ("[fd5e::10]:6443", "https://[fd5e::10]:6443"),
-        ("HTTPS://api.example:6443/", "https://api.example:6443"),
-        ("http://127.0.0.1:8001/c/1", "http://127.0.0.1:8001/c/1"),
-    ] {
-        let config = load(format!("kubeAPIServerOverride: '{written}'"));
-        assert_eq!(config.api_server.as_deref(), Some(url));
-    }
-}
-
-#[test]
-fn a_password_in_the_api_server_is_not_repeated() {
-    let message = refusal("kubeAPIServerOverride: https://admin:hunter2@api.example");
-    assert!(message.contains("password") && !message.contains("hunter2"));
-}
-
-#[test]
 fn a_request_for_a_missing_feature_is_refused_by_name() {
     for (path, value) in [
-        ("antreaProxy.proxyAll", "true"),
         ("antreaProxy.defaultLoadBalancerMode", "DSR"),
         ("clientConnection.qps", "50"),
         ("cniSocket", "/run/other.sock"),
@@ -130,7 +106,6 @@ fn a_request_for_a_missing_feature_is_refused_by_name() {
         ("multicluster.enableGateway", "true"),
         ("multicluster.enablePodToPodConnectivity", "true"),
         ("multicluster.enableStretchedNetworkPolicy", "true"),
-        ("nodePortLocal.enable", "yes"),
         ("nodeType", "externalNode"),
         ("ovsDatapathType", "netdev"),
         ("tlsMinVersion", "VersionTLS13"),
@@ -179,7 +154,7 @@ fn a_gate_without_a_switch_cannot_be_turned_off() {
 fn what_asks_for_nothing_loads() {
     for file in [
         "nodePortLocal: {portRange: 40000-41000}",
-        "nodePortLocal: {enable: true}\nfeatureGates: {NodePortLocal: false}",
+        "multicast: {enable: true}\nfeatureGates: {Multicast: false}",
         "featureGates: {Multicast: false, Traceflow: false, AntreaPolicy: false}",
         "antreaProxy: {proxyLoadBalancerIPs: false, defaultLoadBalancerMode: NAT}",
         "hostNetworkAcceleration: {enable: false}",
@@ -278,12 +253,12 @@ fn an_unknown_name_gets_the_nearest_known_one() {
 fn every_problem_is_reported_with_its_file_line_and_key() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("antrea-agent.conf");
-    let file = "antreaProxy:\n  proxyAll: true\n  skipServices:\n    - a/b\n    - c\n    - d\n\
+    let file = "antreaProxy:\n  defaultLoadBalancerMode: dsr\n  skipServices:\n    - a/b\n    - c\n    - d\n\
                 nosnat: true\nfeatureGates:\n  BGPPolicy: true\n";
     std::fs::write(&path, file).unwrap();
     let message = AgentConfig::load(&path).unwrap_err().to_string();
     let expected = [
-        "line 2: antreaProxy.proxyAll: ",
+        "line 2: antreaProxy.defaultLoadBalancerMode: ",
         "line 5: antreaProxy.skipServices: \"c\"",
         "line 6: antreaProxy.skipServices: \"d\"",
         "line 7: nosnat: ",

@@ -2,11 +2,13 @@
 
 #![cfg(test)]
 
+mod api_servers;
 mod chart;
 mod controller;
 mod egress;
 mod files;
 mod keys;
+mod outside;
 mod release;
 mod workloads;
 
@@ -14,8 +16,9 @@ use std::time::Duration;
 
 use seine_api::config::{
     AgentConfig, AuditLogConfig, DatapathConfig, EbpfConfig, EgressConfig, PolicyConfig,
-    ProxyConfig, SkipService,
+    ProxyAllConfig, ProxyConfig, SkipService,
 };
+use seine_model::policy::PortRange;
 use seine_model::{EgressMode, Masquerade, Mtu, TransportSelector, Tunnel, TunnelKind};
 
 const DEFAULTS: &str = include_str!("defaults.conf");
@@ -47,13 +50,19 @@ fn tuned() -> AgentConfig {
             "198.18.0.0/24".parse().unwrap(),
             "fd5e:1::/64".parse().unwrap(),
         ])),
-        api_server: Some("https://198.18.0.10:6443".to_owned()),
+        api_servers: vec!["https://198.18.0.10:6443".to_owned()],
         kubeconfig: Some("/etc/seine/kubeconfig".into()),
         api_port: 10360,
         metrics: false,
-        node_port_local: None,
+        node_port_local: Some(PortRange::new(40000, 41000).unwrap()),
+        host_ports: false,
+        notices: Vec::new(),
         proxy: Some(ProxyConfig {
-            all: None,
+            all: Some(ProxyAllConfig {
+                node_port_addresses: vec!["198.18.0.0/24".parse().unwrap()],
+                load_balancer_ips: false,
+                health_address: Some("[::1]:10266".parse().unwrap()),
+            }),
             skip_services: vec![
                 SkipService::ClusterIp("10.96.0.10".parse().unwrap()),
                 SkipService::Name {

@@ -1,5 +1,6 @@
 //! The chart, rendered by Helm.
 
+use std::ffi::OsStr;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -16,11 +17,19 @@ pub struct Release(Vec<Value>);
 pub fn try_render(values: &str) -> Result<Release, String> {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(values.as_bytes()).unwrap();
+    template("--values", file.path().as_os_str())
+}
+
+pub fn render_set(assignment: &str) -> Release {
+    template("--set", assignment.as_ref()).unwrap_or_else(|error| panic!("{error}"))
+}
+
+fn template(flag: &str, argument: &OsStr) -> Result<Release, String> {
     let output = Command::new("helm")
         .args(["template", "seine", "--namespace", "kube-system"])
         .arg(checkout().join("chart"))
-        .arg("--values")
-        .arg(file.path())
+        .arg(flag)
+        .arg(argument)
         .output()
         .expect("the chart's tests need `helm` on PATH; `make test` puts it there");
     if !output.status.success() {

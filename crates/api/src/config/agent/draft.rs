@@ -1,17 +1,21 @@
 //! The settings while a file is being read: one field for each key, before keys are combined.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+use seine_model::policy::PortRange;
 use seine_model::{InterfaceName, Masquerade, Mtu, TransportSelector, Tunnel, TunnelKind, wiring};
 
 use super::{
-    AgentConfig, DatapathConfig, EbpfConfig, EgressConfig, PolicyConfig, ProxyConfig, keys,
+    AgentConfig, DatapathConfig, EbpfConfig, EgressConfig, Notice, PolicyConfig, ProxyAllConfig,
+    ProxyConfig, keys, ports,
 };
-use crate::config::table::{GateSetter, Key, Settings};
+use crate::config::table::{Conflict, GateSetter, Key, Settings};
 
 pub const DEFAULT_API_PORT: u16 = 10350;
+const DEFAULT_HEALTH_ADDRESS: SocketAddr =
+    SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 10256);
 const DEFAULT_SERVICE_CIDR: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12);
 
 pub struct Draft {
@@ -27,12 +31,21 @@ pub struct Draft {
     pub tx_checksum_offload: bool,
     pub transport_interface: Option<InterfaceName>,
     pub transport_cidrs: Vec<IpNet>,
-    pub api_server: Option<String>,
+    pub api_servers: Vec<String>,
     pub kubeconfig: Option<PathBuf>,
     pub api_port: u16,
     pub metrics: bool,
     pub proxy_enabled: bool,
     pub proxy: ProxyConfig,
+    pub proxy_all: bool,
+    pub node_port_addresses: Vec<IpNet>,
+    pub load_balancer_ips: bool,
+    pub health_server: bool,
+    pub health_bind_address: SocketAddr,
+    pub node_port_local_gate: bool,
+    pub node_port_local_enabled: bool,
+    pub local_port_range: PortRange,
+    pub host_ports: bool,
     pub policy: PolicyConfig,
     pub egress_gate: bool,
     pub egress: EgressConfig,
@@ -57,12 +70,21 @@ impl Default for Draft {
             tx_checksum_offload: true,
             transport_interface: None,
             transport_cidrs: Vec::new(),
-            api_server: None,
+            api_servers: Vec::new(),
             kubeconfig: None,
             api_port: DEFAULT_API_PORT,
             metrics: true,
             proxy_enabled: true,
             proxy: ProxyConfig::default(),
+            proxy_all: false,
+            node_port_addresses: Vec::new(),
+            load_balancer_ips: true,
+            health_server: true,
+            health_bind_address: DEFAULT_HEALTH_ADDRESS,
+            node_port_local_gate: true,
+            node_port_local_enabled: false,
+            local_port_range: PortRange::new(61000, 62000).expect("the default range is valid"),
+            host_ports: true,
             policy: PolicyConfig::default(),
             egress_gate: true,
             egress: EgressConfig::default(),
@@ -78,6 +100,7 @@ impl Settings for Draft {
     const GATES: &[(&str, GateSetter<Self>)] = &[
         ("AntreaProxy", |draft, on| draft.proxy_enabled = on),
         ("Egress", |draft, on| draft.egress_gate = on),
+        ("NodePortLocal", |draft, on| draft.node_port_local_gate = on),
         ("PreferSameTrafficDistribution", |draft, on| {
             draft.proxy.prefer_same_node = on
         }),
@@ -85,6 +108,10 @@ impl Settings for Draft {
 
     fn has_proxy(&self) -> bool {
         self.proxy_enabled
+    }
+
+    fn conflicts(&self) -> Vec<Conflict> {
+        ports::conflicts(self)
     }
 }
 
@@ -101,8 +128,41 @@ impl Draft {
         })
     }
 
-    pub fn finish(self) -> AgentConfig {
+    fn has_proxy_all(&self) -> bool {
+        self.proxy_enabled && self.proxy_all
+    }
+
+    pub fn health_address(&self) -> Option<SocketAddr> {
+        (self.has_proxy_all() && self.health_server).then_some(self.health_bind_address)
+    }
+
+    pub fn node_port_local(&self) -> Option<PortRange> {
+        (self.node_port_local_enabled && self.node_port_local_gate).then_some(self.local_port_range)
+    }
+
+    fn notices(&self) -> Vec<Notice> {
+        let mut notices = Vec::new();
+        if self.node_port_local_enabled && !self.node_port_local_gate {
+            notices.push(Notice::NodePortLocalIgnored);
+        }
+        if self.proxy_all && !self.proxy_enabled {
+            notices.push(Notice::ProxyAllIgnored);
+        }
+        if self.has_proxy_all() && self.api_servers.is_empty() && self.kubeconfig.is_none() {
+            notices.push(Notice::ProxyAllWithoutApiServer);
+        }
+        notices
+    }
+
+    pub fn finish(mut self) -> AgentConfig {
         let (tunnel, has_egress) = (self.tunnel(), self.has_egress());
+        let (node_port_local, notices) = (self.node_port_local(), self.notices());
+        let health_address = self.health_address();
+        self.proxy.all = self.has_proxy_all().then_some(ProxyAllConfig {
+            node_port_addresses: self.node_port_addresses,
+            load_balancer_ips: self.load_balancer_ips,
+            health_address,
+        });
         let cidrs = Some(self.transport_cidrs).filter(|cidrs| !cidrs.is_empty());
         let mut service_cidrs = vec![IpNet::V4(self.service_cidr_v4)];
         service_cidrs.extend(self.service_cidr_v6.map(IpNet::V6));
@@ -117,15 +177,17 @@ impl Draft {
                 .transport_interface
                 .map(TransportSelector::Interface)
                 .or(cidrs.map(TransportSelector::Cidrs)),
-            api_server: self.api_server,
+            api_servers: self.api_servers,
             kubeconfig: self.kubeconfig,
             api_port: self.api_port,
             metrics: self.metrics,
             proxy: self.proxy_enabled.then_some(self.proxy),
-            node_port_local: None,
+            node_port_local,
+            host_ports: self.host_ports,
             policy: self.policy,
             egress: has_egress.then_some(self.egress),
             service_cidrs,
+            notices,
         }
     }
 }

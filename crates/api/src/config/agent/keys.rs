@@ -8,7 +8,7 @@ use super::draft::{DEFAULT_API_PORT, Draft};
 use crate::config::error::{lacks, quoted};
 use crate::config::scalar::{self, Parsed, boolean, idle_timeout, mode, number, port, positive};
 use crate::config::table::Key::{
-    self, Idle, MissingGated, MissingSwitch, MissingUnless, Read, ReadEach,
+    self, Idle, MissingGated, MissingSwitch, MissingUnless, Read, ReadEach, ReadSeveral,
 };
 use crate::config::table::Shape::{Bool, Mode, Number, Port, Records, Text, Texts};
 use crate::config::table::{add, refusal, set};
@@ -38,7 +38,7 @@ pub const KEYS: &[(&str, Key<Draft>)] = &[
     ("transportInterface", Read(transport_interface)),
     ("transportInterfaceCIDRs", ReadEach(|d, v| add(&mut d.transport_cidrs, scalar::cidr(v)?))),
 
-    ("kubeAPIServerOverride", Read(|d, v| set(&mut d.api_server, Some(scalar::api_server(v)?)))),
+    ("kubeAPIServerOverride", ReadSeveral(|d, v| scalar::api_servers(&mut d.api_servers, v))),
     ("clientConnection.kubeconfig", Read(|d, v| set(&mut d.kubeconfig, Some(v.into())))),
     ("apiPort", Read(|d, v| set(&mut d.api_port, port(v)?.unwrap_or(DEFAULT_API_PORT)))),
     ("enablePrometheusMetrics", Read(|d, v| set(&mut d.metrics, boolean(v)?))),
@@ -46,6 +46,15 @@ pub const KEYS: &[(&str, Key<Draft>)] = &[
     ("antreaProxy.enable", Read(|d, v| boolean(v).map(|on| d.proxy_enabled &= on))),
     ("antreaProxy.skipServices", ReadEach(|d, v| add(&mut d.proxy.skip_services, scalar::skip_service(v)?))),
     ("antreaProxy.serviceProxyName", Read(|d, v| set(&mut d.proxy.service_proxy_name, Some(scalar::label_value(v)?)))),
+    ("antreaProxy.proxyAll", Read(|d, v| set(&mut d.proxy_all, boolean(v)?))),
+    ("antreaProxy.nodePortAddresses", ReadEach(|d, v| add(&mut d.node_port_addresses, scalar::cidr(v)?))),
+    ("antreaProxy.proxyLoadBalancerIPs", Read(|d, v| set(&mut d.load_balancer_ips, boolean(v)?))),
+    ("antreaProxy.disableServiceHealthCheckServer", Read(|d, v| set(&mut d.health_server, !boolean(v)?))),
+    ("antreaProxy.serviceHealthCheckServerBindAddress", Read(|d, v| set(&mut d.health_bind_address, scalar::bind_address(v)?))),
+
+    ("nodePortLocal.enable", Read(|d, v| set(&mut d.node_port_local_enabled, boolean(v)?))),
+    ("nodePortLocal.portRange", Read(|d, v| set(&mut d.local_port_range, scalar::port_range(v)?))),
+    ("hostPort.enable", Read(|d, v| set(&mut d.host_ports, boolean(v)?))),
 
     ("networkPolicy.failOpen", Read(|d, v| set(&mut d.policy.fail_open, boolean(v)?))),
     ("serviceCIDR", Read(|d, v| set(&mut d.service_cidr_v4, scalar::cidr_v4(v)?))),
@@ -64,15 +73,13 @@ pub const KEYS: &[(&str, Key<Draft>)] = &[
     ("memberlist.gossipVerifyIncoming", Read(verify_gossip)),
     ("memberlist.gossipVerifyOutgoing", Read(verify_gossip)),
 
-    ("antreaProxy.proxyAll", MissingSwitch("proxying for Nodes and outside clients", |d| !d.proxy_enabled)),
-    ("antreaProxy.defaultLoadBalancerMode", MissingUnless("other load balancer modes", &["nat"])),
-    ("nodePortLocal.enable", MissingGated("NodePortLocal", "NodePortLocal")),
+    ("antreaProxy.defaultLoadBalancerMode", MissingUnless("DSR, or any load balancer mode but NAT", &["nat"])),
     ("multicast.enable", MissingGated("multicast", "Multicast")),
     ("flowExporter.enable", MissingGated("the flow exporter", "FlowExporter")),
     ("multicluster.enableGateway", MissingGated("multi-cluster", "Multicluster")),
     ("multicluster.enablePodToPodConnectivity", MissingGated("multi-cluster", "Multicluster")),
     ("multicluster.enableStretchedNetworkPolicy", MissingGated("multi-cluster", "Multicluster")),
-    ("enableBridgingMode", MissingSwitch("bridging mode", |_| false)),
+    ("enableBridgingMode", MissingSwitch("bridging mode")),
     ("trafficEncryptionMode", MissingUnless("traffic encryption", &["none"])),
     ("nodeType", MissingUnless("hosts outside the cluster", &["k8sNode"])),
     ("cniSocket", MissingUnless("moving the CNI socket", &["/run/seine/cni.sock", "/var/run/antrea/cni.sock"])),
@@ -84,8 +91,7 @@ pub const KEYS: &[(&str, Key<Draft>)] = &[
     ("hostProcPathPrefix", Idle(Text)),
     ("hostNetworkMode", Idle(Mode(&["iptables", "nftables"]))),
 
-    // On in Antrea by default, so only "off" is a request, and Seine has neither.
-    ("antreaProxy.proxyLoadBalancerIPs", Idle(Bool)),
+    // On in Antrea by default, so only "off" is a request, and Seine does not have it.
     ("hostNetworkAcceleration.enable", Idle(Bool)),
 
     // These tune features that are off.
@@ -96,9 +102,6 @@ pub const KEYS: &[(&str, Key<Draft>)] = &[
     ("antreaClientConnection.acceptcontenttypes", Idle(Text)),
     ("antreaClientConnection.contentType", Idle(Text)),
     ("antreaClientConnection.contenttype", Idle(Text)),
-    ("antreaProxy.nodePortAddresses", Idle(Texts)),
-    ("antreaProxy.disableServiceHealthCheckServer", Idle(Bool)),
-    ("antreaProxy.serviceHealthCheckServerBindAddress", Idle(Text)),
     ("dnsServerOverride", Idle(Text)),
     ("fqdnCacheMinTTL", Idle(Number)),
     ("egress.uniqueMACForSubInterfaces", Idle(Bool)),
@@ -121,7 +124,6 @@ pub const KEYS: &[(&str, Key<Draft>)] = &[
     ("multicluster.namespace", Idle(Text)),
     ("multicluster.trafficEncryptionMode", Idle(Mode(&["none", "wireGuard"]))),
     ("multicluster.wireGuard.port", Idle(Port)),
-    ("nodePortLocal.portRange", Idle(Text)),
     ("ovsBridge", Idle(Text)),
     ("ovsRunDir", Idle(Text)),
     ("podCIDRs", Idle(Text)),

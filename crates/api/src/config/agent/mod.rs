@@ -2,6 +2,8 @@
 
 mod draft;
 mod keys;
+mod notice;
+mod ports;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -12,6 +14,7 @@ use seine_model::policy::PortRange;
 use seine_model::{EgressMode, InterfaceName, Masquerade, Mtu, TransportSelector, Tunnel};
 
 use self::draft::Draft;
+pub use self::notice::Notice;
 use super::{ConfigError, reader};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,8 +30,8 @@ pub struct AgentConfig {
     pub tx_checksum_offload: bool,
     /// `None` where the Node's addresses select the transport interface.
     pub transport: Option<TransportSelector>,
-    /// `kubeAPIServerOverride`, as a URL with no slash at its end.
-    pub api_server: Option<String>,
+    /// `kubeAPIServerOverride`, as distinct URLs with no slash at their ends.
+    pub api_servers: Vec<String>,
     pub kubeconfig: Option<PathBuf>,
     pub api_port: u16,
     pub metrics: bool,
@@ -36,11 +39,15 @@ pub struct AgentConfig {
     pub proxy: Option<ProxyConfig>,
     /// `nodePortLocal.portRange`. `None` where NodePortLocal is off.
     pub node_port_local: Option<PortRange>,
+    /// Whether the runtime is asked for Pods' hostPorts.
+    pub host_ports: bool,
     pub policy: PolicyConfig,
     /// `None` with the `Egress` gate off, and in `noEncap` mode.
     pub egress: Option<EgressConfig>,
     /// `serviceCIDR` and `serviceCIDRv6`: at most one of each IP family.
     pub service_cidrs: Vec<IpNet>,
+    /// For the agent to log, once.
+    pub notices: Vec<Notice>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
