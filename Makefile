@@ -10,7 +10,7 @@ RUNNER := --config "target.'cfg(all())'.runner = ['sudo', '-E', 'env', 'PATH=$(P
 endif
 
 # Cargo keeps its own count of jobs.
-unexport MAKEFLAGS
+unexport MAKEFLAGS MFLAGS
 
 LINT := cargo
 LINTED := --workspace --locked --target-dir $(TARGET)/lint
