@@ -6,10 +6,11 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::Result;
 use ipnet::IpNet;
 use seine_lab::{Host, Lab, Node};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::grid::Spares;
 use crate::log::container_log;
+use crate::store::Store;
 use crate::{Agent, Controllers, PodSpec, Setup, Stack, pod};
 
 /// The Node of `client` and `near`.
@@ -27,6 +28,7 @@ pub struct Cluster {
     pub far: Stack,
     pub outside: Stack,
     pub(crate) grids: Spares,
+    pub(crate) store: Store,
     /// The Helm values in force, beyond the setup's.
     values: Mutex<Vec<String>>,
 }
@@ -47,7 +49,8 @@ impl Cluster {
             PodSpec::new("near", HOME).app("backend"),
             PodSpec::new("far", AWAY).app("backend"),
         ];
-        let [client, near, far] = pod::start(&lab, specs)?;
+        let store = Store::connect(&lab)?;
+        let [client, near, far] = pod::start(&lab, &store, specs)?;
         Ok(Self {
             client,
             near,
@@ -55,13 +58,14 @@ impl Cluster {
             outside: Stack::of_host(&lab, Host::Outside)?,
             lab,
             grids: Spares::default(),
+            store,
             values: Mutex::default(),
         })
     }
 
     /// Starts more Pods, and waits until they are Ready.
     pub fn pods<const N: usize>(&self, specs: [PodSpec; N]) -> Result<[Stack; N]> {
-        pod::start(&self.lab, specs)
+        pod::start(&self.lab, &self.store, specs)
     }
 
     /// The Pod's present sandbox, once it runs.
@@ -70,7 +74,7 @@ impl Cluster {
     }
 
     pub fn pod_in(&self, namespace: &str, name: &str) -> Result<Stack> {
-        pod::running(&self.lab, namespace, name)
+        pod::running(&self.lab, &self.store, namespace, name)
     }
 
     /// The Node's own network stack.
@@ -96,28 +100,19 @@ impl Cluster {
         Ok(self.lab.kubectl().run(line.split_whitespace())?)
     }
 
+    /// An object or a list, named as to kubectl: `--namespace=x pod/a`, `pods --selector=app=a`.
     pub fn get(&self, what: &str) -> Result<Value> {
-        let words = ["get"].into_iter().chain(what.split_whitespace());
-        Ok(self.lab.kubectl().json(words)?)
+        self.store.get(what)
     }
 
     pub fn apply(&self, objects: &[Value]) -> Result<()> {
-        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
-        let apply = ["apply", "--server-side", "--validate=false", "--filename=-"];
-        self.lab
-            .kubectl()
-            .run_with_input(apply, &list.to_string())?;
-        Ok(())
+        let apply = |object| self.store.apply(object).map(drop);
+        objects.iter().try_for_each(apply)
     }
 
     /// Applies a JSON merge patch.
     pub fn patch(&self, what: &str, patch: &Value) -> Result<()> {
-        let patch = format!("--patch={patch}");
-        let words = ["patch", "--type=merge", &patch].into_iter();
-        self.lab
-            .kubectl()
-            .run(words.chain(what.split_whitespace()))?;
-        Ok(())
+        self.store.merge_patch(what, patch).map(drop)
     }
 
     /// Upgrades to the setup's Helm values plus `values`, and waits for the new agents.

@@ -3,12 +3,10 @@
 use std::cell::RefCell;
 use std::fmt;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::{Cluster, eventually};
-
-const PATIENCE: &str = "--timeout=60s";
 
 /// An object as the API server stored it.
 #[derive(Clone, Debug)]
@@ -50,6 +48,13 @@ impl fmt::Display for Object {
         }
         write!(f, "{}/{}", self.kind, self.name)
     }
+}
+
+/// Whether the condition of this type is True in the object's status.
+pub(crate) fn holds(object: &Value, kind: &str) -> bool {
+    let conditions = object["status"]["conditions"].as_array();
+    let mut conditions = conditions.into_iter().flatten();
+    conditions.any(|condition| condition["type"] == kind && condition["status"] == "True")
 }
 
 /// What one test has applied.
@@ -102,32 +107,25 @@ impl<'a> Objects<'a> {
 
     /// Waits until an Antrea policy is Realized at that generation, or a group has its members.
     pub fn wait(&self, object: &Object) -> Result<()> {
-        let wait = |condition: &str| {
-            let line = format!("wait {PATIENCE} --for={condition} {object}");
-            self.cluster.kubectl(&line).map(drop).with_context(|| {
-                let stored = self.cluster.get(&object.to_string()).unwrap_or_default();
-                format!("the status of {object} is {}", stored["status"])
-            })
+        let is_done: fn(&Value, i64) -> bool = match object.kind.strip_suffix(".crd.antrea.io") {
+            Some("clusternetworkpolicy" | "networkpolicy") => |stored, generation| {
+                let status = &stored["status"];
+                status["phase"] == "Realized" && status["observedGeneration"] == generation
+            },
+            Some("clustergroup" | "group") => |stored, _| holds(stored, "GroupMembersComputed"),
+            _ => return Ok(()),
         };
-        match object.kind.strip_suffix(".crd.antrea.io") {
-            Some("clusternetworkpolicy" | "networkpolicy") => {
-                let generation = object.generation;
-                if generation > 1 {
-                    wait(&format!(
-                        "jsonpath={{.status.observedGeneration}}={generation}"
-                    ))?;
-                }
-                wait("jsonpath={.status.phase}=Realized")
-            }
-            Some("clustergroup" | "group") => wait("condition=GroupMembersComputed"),
-            _ => Ok(()),
-        }
+        eventually(&format!("the status of {object}"), || {
+            let stored = self.cluster.get(&object.to_string())?;
+            let done = is_done(&stored, object.generation);
+            ensure!(done, "it is {}", stored["status"]);
+            Ok(())
+        })
     }
 
     /// Returns when the API server has deleted it, which is before the Nodes know.
     pub fn delete(&self, object: &Object) -> Result<()> {
-        let line = format!("delete --ignore-not-found --wait=false {object}");
-        self.cluster.kubectl(&line).map(drop)
+        self.cluster.store.delete(&object.to_string())
     }
 
     /// Deletes everything so far: policies first, since a Tier in use cannot go.

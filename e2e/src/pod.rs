@@ -2,10 +2,12 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use seine_lab::image::TOOLBOX;
-use seine_lab::{Lab, Node, Target};
+use seine_lab::{Lab, Node};
 use serde_json::{Value, json};
 
 use crate::cluster::{merge, unique};
+use crate::objects::holds;
+use crate::store::Store;
 use crate::{Stack, eventually};
 
 /// In the Namespace `default`, unless it says otherwise.
@@ -65,31 +67,27 @@ impl PodSpec {
     }
 }
 
-pub fn start<const N: usize>(lab: &Lab, specs: [PodSpec; N]) -> Result<[Stack; N]> {
-    let objects: Vec<_> = specs.iter().map(|spec| &spec.object).collect();
-    let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
-    let create = ["create", "--validate=false", "--filename=-"];
-    lab.kubectl().run_with_input(create, &list.to_string())?;
-    let pods = specs
-        .iter()
-        .map(|spec| running(lab, spec.metadata("namespace"), spec.metadata("name")));
+pub fn start<const N: usize>(lab: &Lab, store: &Store, specs: [PodSpec; N]) -> Result<[Stack; N]> {
+    for spec in &specs {
+        store.create(&spec.object)?;
+    }
+    let pods = specs.iter().map(|spec| {
+        running(
+            lab,
+            store,
+            spec.metadata("namespace"),
+            spec.metadata("name"),
+        )
+    });
     let pods = pods.collect::<Result<Vec<_>>>()?;
     pods.try_into().map_err(|_| anyhow!("a Pod is missing"))
 }
 
-pub fn running(lab: &Lab, namespace: &str, name: &str) -> Result<Stack> {
+pub fn running(lab: &Lab, store: &Store, namespace: &str, name: &str) -> Result<Stack> {
     let within = format!("--namespace={namespace}");
-    let kubectl = lab.kubectl();
     let started = eventually(&format!("Pod {name} to start"), || {
-        kubectl.run([
-            "wait",
-            &within,
-            "--for=condition=Ready",
-            "--timeout=10s",
-            "pod",
-            name,
-        ])?;
-        let pod = kubectl.json(["get", &within, "pod", name])?;
+        let pod = store.get(&format!("{within} pod/{name}"))?;
+        ensure!(holds(&pod, "Ready"), "it is not Ready");
         let ips = pod["status"]["podIPs"].as_array().context("no address")?;
         let ips = ips.iter().map(|entry| entry["ip"].clone()).collect();
         let stack = Stack {
@@ -99,17 +97,17 @@ pub fn running(lab: &Lab, namespace: &str, name: &str) -> Result<Stack> {
                 .map(str::parse)
                 .transpose()?,
             addresses: serde_json::from_value(ips)?,
-            namespace: lab.namespace(Target::pod(namespace, name))?,
+            namespace: lab.pod_namespace(&pod)?.context("it does not run")?,
         };
         // After a reboot the status describes the old sandbox for a while.
         let held = stack.run("ip -oneline address")?;
-        let holds = |address| held.contains(&format!(" {address}/"));
-        ensure!(stack.addresses.iter().all(holds), "it holds {held}");
+        let has = |address| held.contains(&format!(" {address}/"));
+        ensure!(stack.addresses.iter().all(has), "it holds {held}");
         Ok(stack)
     });
     started.with_context(|| {
         let about = format!("--field-selector=involvedObject.name={name}");
-        kubectl
+        lab.kubectl()
             .run(["get", &within, "events", &about])
             .unwrap_or_default()
     })

@@ -61,17 +61,7 @@ impl<'a> Service<'a> {
             "spec": {"ipFamilyPolicy": "PreferDualStack", "ports": Self::ports(PORT, PORT)},
         });
         merge(&mut object, overlay);
-        let create = [
-            "create",
-            "--validate=false",
-            "--filename=-",
-            "--output=json",
-        ];
-        let created = cluster
-            .lab
-            .kubectl()
-            .run_with_input(create, &object.to_string())?;
-        let created: Value = serde_json::from_str(&created)?;
+        let created = cluster.store.create(&object)?;
         Ok(Self {
             cluster,
             name: created["metadata"]["name"]
@@ -124,6 +114,20 @@ impl<'a> Service<'a> {
         Ok(())
     }
 
+    /// Nothing collects the slices that a test wrote.
+    pub fn delete_with_slices(&self) -> Result<()> {
+        let store = &self.cluster.store;
+        store.delete(&format!("service/{}", self.name))?;
+        for index in 0..self.slices.get() {
+            for address in &self.addresses {
+                let slice = self.slice(index, address.ip(), PORT, Vec::new());
+                let name = slice["metadata"]["name"].as_str().context("no name")?;
+                store.delete(&format!("endpointslice/{name}"))?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn set_servers(&self, servers: &[&Server]) -> Result<()> {
         let endpoints: Vec<_> = servers.iter().copied().map(Endpoint::ready).collect();
         self.set_endpoints(&endpoints)
@@ -164,6 +168,7 @@ impl<'a> Service<'a> {
             "ports": [
                 {"name": "tcp", "protocol": "TCP", "port": port},
                 {"name": "udp", "protocol": "UDP", "port": port},
+                {"name": "sctp", "protocol": "SCTP", "port": port},
             ],
             "endpoints": endpoints,
         })

@@ -123,7 +123,8 @@ impl Lab {
             .ok_or_else(|| Error::Failed(format!("Pod {namespace}/{name} is not running")))
     }
 
-    pub(crate) fn pod_namespace(&self, pod: &serde_json::Value) -> Result<Option<Namespace>> {
+    /// The same for a Pod object. `None` unless it runs.
+    pub fn pod_namespace(&self, pod: &serde_json::Value) -> Result<Option<Namespace>> {
         let metadata = &pod["metadata"];
         // kubelet knows a static Pod by its hash.
         let mirror = metadata["annotations"]["kubernetes.io/config.mirror"].as_str();

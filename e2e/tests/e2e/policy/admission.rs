@@ -226,7 +226,7 @@ fn one_replica_admits_and_deleting_needs_none(cluster: &Cluster) -> Result<()> {
     let (api, controllers) = (Api::connect(cluster)?, cluster.controllers());
     // The API server picks a replica at random for each call.
     let always_answers = || (0..20).try_for_each(|_| answers(&api));
-    let webhooks = || cluster.get(&format!("{MUTATING} {VALIDATING}"));
+    let webhooks = || anyhow::Ok([cluster.get(MUTATING)?, cluster.get(VALIDATING)?]);
     let configured = webhooks()?;
 
     Objects::during(cluster, |objects| {
