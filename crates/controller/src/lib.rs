@@ -29,6 +29,7 @@ use futures::future::OptionFuture;
 use kube::Client;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use seine_api::config::ControllerConfig;
+use seine_kubernetes::ApiServers;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
@@ -44,6 +45,8 @@ use crate::status::{Outcome, Write};
 
 const PORT_THREADS: usize = 4;
 const RELEASE_LIMIT: Duration = Duration::from_secs(3);
+/// Among several API servers. A silent one is then left within 3 s, before the leader's tenure ends.
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// The API server sends reviews until it learns that this Pod is stopping.
 const DRAIN: Duration = Duration::from_secs(1);
 
@@ -80,11 +83,23 @@ pub fn run(options: &Options) -> Result<(), Error> {
 async fn serve(options: &Options, pool: &tokio::runtime::Handle) -> Result<(), Error> {
     let mut terminate = signal(SignalKind::terminate()).map_err(Error::Process)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Process)?;
+    let config = &options.config;
+    let servers = ApiServers::new(
+        config.kubeconfig.as_deref(),
+        &config.api_servers,
+        CHECK_INTERVAL,
+    );
+    let servers = servers.await.map_err(Error::Client)?;
     let seat = Seat::default();
     let (hub, handle) = Hub::new(seat.leadership());
 
     // Before the Lease, which a replica that cannot listen must not take.
-    let opening = open_port(options.clone(), handle.clone(), hub.metrics());
+    let opening = open_port(
+        options.clone(),
+        servers.clone(),
+        handle.clone(),
+        hub.metrics(),
+    );
     let opened = pool.spawn(opening).await;
     let (client, server, renewal) = opened.map_err(|_| Error::Stopped("port"))??;
     let tiers =
@@ -106,9 +121,9 @@ async fn serve(options: &Options, pool: &tokio::runtime::Handle) -> Result<(), E
             .await;
         Err(Error::Stopped("hub"))
     })?;
-    let sources = spawn_sources(options.config.clone(), seat.leadership(), handle)?;
+    let sources = spawn_sources(config.clone(), servers.clone(), seat.leadership(), handle)?;
     let candidate = Candidate {
-        client: connect(&options.config).await?,
+        client: connect(&servers)?,
         namespace: &options.namespace,
         identity: &options.identity,
         seat: &seat,
@@ -131,19 +146,18 @@ async fn serve(options: &Options, pool: &tokio::runtime::Handle) -> Result<(), E
 }
 
 /// A client's connections run on the thread that first used them, so each has a client of its own.
-async fn connect(config: &ControllerConfig) -> Result<Client, Error> {
-    seine_kubernetes::connect(config.kubeconfig.as_deref(), &config.api_servers)
-        .await
-        .map_err(Error::Client)
+fn connect(servers: &ApiServers) -> Result<Client, Error> {
+    servers.client().map_err(Error::Client)
 }
 
 async fn open_port(
     options: Options,
+    servers: ApiServers,
     hub: Handle,
     metrics: metrics::Metrics,
 ) -> Result<(Client, Server, Renewal), Error> {
     let (config, namespace) = (&options.config, &options.namespace);
-    let client = connect(config).await?;
+    let client = connect(&servers)?;
     let renewal = Renewal::new(client.clone(), namespace, config.certificate_lifetime);
     let gates = Gates {
         antrea_policy: config.antrea_policy,
@@ -169,11 +183,12 @@ async fn write_status(client: Client, hub: Handle, write: Write) {
 
 fn spawn_sources(
     config: ControllerConfig,
+    servers: ApiServers,
     leadership: Leadership,
     hub: Handle,
 ) -> Result<impl Future<Output = Result<Infallible, Error>>, Error> {
     spawn("watch", async move || {
-        let client = connect(&config).await?;
+        let client = connect(&servers)?;
         Ok(sources::run(client, &config, leadership, hub).await)
     })
 }

@@ -1,64 +1,76 @@
-//! Builds the client for the API server.
+//! Builds clients for the API server.
 
 use std::path::Path;
-use std::sync::Once;
 use std::time::Duration;
 
-use hyper_util::client::legacy::{self, connect::HttpConnector};
-use hyper_util::rt::{TokioExecutor, TokioTimer};
-use kube::client::ConfigExt;
+use hyper::Uri;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
-use tower::{BoxError, ServiceBuilder};
+use tower::BoxError;
 
-/// A watch is silent when nothing changes, and also when the server is gone or this Node has lost
-/// the address that it dialled from. Keepalives tell these apart within about 15 seconds.
-const KEEPALIVE_IDLE: Duration = Duration::from_secs(9);
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
-const KEEPALIVE_PROBES: u32 = 3;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+use crate::failover::{self, Choice};
+use crate::transport::Transport;
 
-/// Sends nothing: a process starts whether or not the API server is there. Without a `kubeconfig`
-/// it uses the Pod's ServiceAccount. `api_server` overrides the URL of either.
-pub async fn connect(
-    kubeconfig: Option<&Path>,
-    api_servers: &[String],
-) -> Result<Client, BoxError> {
-    let mut config = match kubeconfig {
-        Some(path) => {
-            Config::from_custom_kubeconfig(
-                Kubeconfig::read_from(path)?,
-                &KubeConfigOptions::default(),
-            )
-            .await?
+/// Every Node asks, so this sets the load on the servers of a large cluster.
+const CHECK_INTERVAL: Duration = Duration::from_secs(3);
+
+/// The one client of a process. See [`ApiServers::new`].
+pub async fn connect(kubeconfig: Option<&Path>, urls: &[String]) -> Result<Client, BoxError> {
+    let servers = ApiServers::new(kubeconfig, urls, CHECK_INTERVAL).await?;
+    servers.client()
+}
+
+/// Makes clients that all use the same server, and move together.
+#[derive(Clone)]
+pub struct ApiServers {
+    config: Config,
+    /// `None` with one server.
+    choice: Option<Choice>,
+}
+
+impl ApiServers {
+    /// Waits for no server: a process starts whether or not one is there. Without a `kubeconfig`
+    /// it uses the Pod's ServiceAccount. `urls` override the URL of either. If they are several,
+    /// a thread checks the one in use every `check_interval`, until the last client is dropped.
+    pub async fn new(
+        kubeconfig: Option<&Path>,
+        urls: &[String],
+        check_interval: Duration,
+    ) -> Result<Self, BoxError> {
+        let mut config = match kubeconfig {
+            Some(path) => {
+                let file = Kubeconfig::read_from(path)?;
+                Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?
+            }
+            None => Config::incluster()?,
+        };
+        let urls: Vec<Uri> = urls.iter().map(Uri::try_from).collect::<Result<_, _>>()?;
+        if let Some(first) = urls.first() {
+            config.cluster_url = first.clone();
         }
-        None => Config::incluster()?,
-    };
-    if let Some(url) = api_servers.first() {
-        config.cluster_url = url.parse()?;
+        tracing::info!(url = %config.cluster_url, "using the API server");
+
+        let mut choice = None;
+        if urls.len() > 1 {
+            // A kubeconfig's name is that of one server.
+            config.tls_server_name = None;
+            let transport = Transport::new(&config)?;
+            choice = Some(failover::start(transport, urls, check_interval)?);
+        }
+        Ok(Self { config, choice })
     }
-    // The controller has a client for each of its threads.
-    static LOGGED: Once = Once::new();
-    LOGGED.call_once(|| tracing::info!(url = %config.cluster_url, "using the API server"));
 
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    tcp.set_keepalive(Some(KEEPALIVE_IDLE));
-    tcp.set_keepalive_interval(Some(KEEPALIVE_INTERVAL));
-    tcp.set_keepalive_retries(Some(KEEPALIVE_PROBES));
-    // A request on a pooled connection that has died would be retransmitted for many minutes.
-    tcp.set_tcp_user_timeout(Some(KEEPALIVE_IDLE + KEEPALIVE_INTERVAL * KEEPALIVE_PROBES));
-    let http = legacy::Client::builder(TokioExecutor::new())
-        .pool_timer(TokioTimer::new())
-        .build(config.rustls_https_connector_with_connector(tcp)?);
-
-    let service = ServiceBuilder::new()
-        .layer(config.base_uri_layer())
-        .option_layer(config.auth_layer()?)
-        .layer(config.extra_headers_layer()?)
-        .map_err(BoxError::from)
-        .service(http);
-    Ok(Client::new(service, config.default_namespace))
+    /// It has connections of its own, which run on the runtime that first uses them.
+    pub fn client(&self) -> Result<Client, BoxError> {
+        let transport = Transport::new(&self.config)?;
+        let namespace = &self.config.default_namespace;
+        Ok(match self.choice.clone() {
+            None => Client::new(transport.to(&self.config.cluster_url), namespace),
+            Some(choice) => {
+                let send =
+                    move |request| failover::send(transport.clone(), choice.clone(), request);
+                Client::new(tower::service_fn(send), namespace)
+            }
+        })
+    }
 }

@@ -1,12 +1,14 @@
 //! The way to the API server: a client, and watches that yield compact projections.
 
 mod client;
+mod failover;
 mod guarded;
 mod name;
 mod retry;
+mod transport;
 mod watch;
 
-pub use client::connect;
+pub use client::{ApiServers, connect};
 pub use guarded::{Guarded, Unreadable};
 pub use name::ObjectName;
 pub use retry::Retry;
