@@ -62,6 +62,8 @@ pub enum DropReason {
     /// The Pod's Egress has no address that a Node holds, or this Node does not hold the one that
     /// the packet was tunnelled to.
     NoEgressOwner,
+    /// The client is in none of the Service's source ranges.
+    SourceNotAllowed,
 }
 
 impl DropReason {
@@ -85,6 +87,7 @@ impl DropReason {
             Self::IngressPolicy => "ingress_policy",
             Self::PolicyMissing => "policy_missing",
             Self::NoEgressOwner => "no_egress_owner",
+            Self::SourceNotAllowed => "source_not_allowed",
         }
     }
 }
@@ -92,9 +95,9 @@ impl DropReason {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Table {
     Connections,
-    /// One entry for each port of each ClusterIP.
+    /// One entry for each frontend.
     Services,
-    /// One entry for each endpoint of each of those.
+    /// One entry for each endpoint, each of the local endpoints and each source range of those.
     Endpoints,
     /// Peers' addresses, and what rules were compiled to.
     Policy,

@@ -103,6 +103,11 @@ static __always_inline bool is_unset(const struct addr *a)
 	return !(a->word[0] | a->word[1] | a->word[2] | a->word[3]);
 }
 
+static __always_inline struct addr unspecified_like(const struct addr *a)
+{
+	return is_ipv6(a) ? (struct addr){} : from_ipv4(0);
+}
+
 static __always_inline bool is_ipv4_link_local(const struct addr *a)
 {
 	return !is_ipv6(a) && bpf_ntohl(a->word[3]) >> 16 == 0xa9fe;
@@ -121,6 +126,13 @@ static __always_inline bool is_in_range(const struct addr *a, const struct addr 
 		bits |= mask->word[i];
 	}
 	return bits && !outside;
+}
+
+static __always_inline void *block_at(void *map, const struct addr *address)
+{
+	struct block key = { .length = BLOCK_KEY_BITS, .ipv6 = is_ipv6(address), .addr = *address };
+
+	return bpf_map_lookup_elem(map, &key);
 }
 
 static __always_inline void copy_mac(__u8 *to, const volatile __u8 *from)

@@ -1,46 +1,50 @@
 /* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
-/* Gives a client the endpoint that it had last, for a Service with ClientIP affinity. */
+/* Gives a client the endpoint that it had last, for a Service with ClientIP affinity. All frontends
+ * of a Service's port remember it under the ClusterIP.
+ */
 #pragma once
 
 #include "service.h"
 
-static __always_inline struct affinity_key affinity_key_of(const struct flow *flow)
+static __always_inline struct affinity_key affinity_key_of(const struct flow *flow,
+							   const struct frontend *cluster_ip)
 {
-	return (struct affinity_key){ .frontend = frontend_of(flow), .client = flow->src };
+	return (struct affinity_key){ .frontend = *cluster_ip, .client = flow->src };
 }
 
-/* Replaces the choice with the client's last endpoint and returns true, if that is recent. */
-__verified_alone int recall_endpoint(const struct flow *flow, struct choice *choice)
+/* Replaces `q->endpoint` with the client's last and returns true, if that is recent. */
+__verified_alone int recall_endpoint(const struct flow *flow, struct inquiry *q)
 {
 	struct affinity fresh = { .used_ns = bpf_ktime_get_coarse_ns() }, *last;
 	struct affinity_key key;
 
-	if (!flow || !choice)
+	if (!flow || !q)
 		return false;
-	key = affinity_key_of(flow);
-	fresh.endpoint = choice->endpoint;
+	key = affinity_key_of(flow, &q->service.cluster_ip);
+	fresh.endpoint = q->endpoint;
 	/* Of a client's first connections on two CPUs, one inserts and the other follows it. */
 	last = bpf_map_lookup_elem(&affinities, &key);
 	if (!last && bpf_map_update_elem(&affinities, &key, &fresh, BPF_NOEXIST))
 		last = bpf_map_lookup_elem(&affinities, &key);
-	if (!last || (__s64)(fresh.used_ns - last->used_ns) >= choice->affinity_seconds * 1000000000LL)
+	if (!last ||
+	    (__s64)(fresh.used_ns - last->used_ns) >= q->service.affinity_seconds * 1000000000LL)
 		return false;
-	choice->endpoint = last->endpoint;
+	q->endpoint = last->endpoint;
 	return true;
 }
 
-__verified_alone int remember_endpoint(const struct flow *flow, const struct endpoint *endpoint)
+__verified_alone int remember_endpoint(const struct flow *flow, const struct inquiry *q)
 {
 	struct affinity fresh = { .used_ns = bpf_ktime_get_coarse_ns() }, *last;
 	struct affinity_key key;
 
-	if (!flow || !endpoint)
+	if (!flow || !q)
 		return 0;
-	key = affinity_key_of(flow);
-	fresh.endpoint = *endpoint;
+	key = affinity_key_of(flow, &q->service.cluster_ip);
+	fresh.endpoint = q->endpoint;
 	last = bpf_map_lookup_elem(&affinities, &key);
-	if (last && same_addr(&last->endpoint.addr, &endpoint->addr) &&
-	    last->endpoint.port == endpoint->port)
+	if (last && same_addr(&last->endpoint.addr, &q->endpoint.addr) &&
+	    last->endpoint.port == q->endpoint.port)
 		last->used_ns = fresh.used_ns;
 	else
 		bpf_map_update_elem(&affinities, &key, &fresh, BPF_ANY);
@@ -48,22 +52,21 @@ __verified_alone int remember_endpoint(const struct flow *flow, const struct end
 }
 
 /* So that a client is not held to an endpoint that it may not use. */
-__verified_alone int forget_endpoint(const struct flow *flow)
+__verified_alone int forget_endpoint(const struct flow *flow, const struct frontend *cluster_ip)
 {
 	struct affinity_key key;
 
-	if (!flow)
+	if (!flow || !cluster_ip)
 		return 0;
-	key = affinity_key_of(flow);
+	key = affinity_key_of(flow, cluster_ip);
 	bpf_map_delete_elem(&affinities, &key);
 	return 0;
 }
 
-static __always_inline void keep_affinity(const struct flow *flow, struct choice *choice)
+static __always_inline void prefer_last_endpoint(const struct flow *flow, struct inquiry *q)
 {
-	struct choice last = *choice;
+	struct endpoint picked = q->endpoint;
 
-	if (recall_endpoint(flow, &last) && find_endpoint(flow, &last.endpoint) == SERVICE_ENDPOINT)
-		*choice = last;
-	remember_endpoint(flow, &choice->endpoint);
+	if (recall_endpoint(flow, q) && !offers_endpoint(q))
+		q->endpoint = picked;
 }

@@ -7,7 +7,6 @@
  */
 #pragma once
 
-#include "affinity.h"
 #include "review.h"
 
 static __always_inline int carry(const struct match *m, const struct packet *p, struct hop *hop,
@@ -86,34 +85,6 @@ static __always_inline int continue_on_other_link(struct packet *p, struct hop *
 	return result;
 }
 
-/* Points `hop` at an endpoint and returns TRANSLATED, if a Pod dials a Service. */
-__verified_alone int translate(const struct packet *p, struct hop *hop)
-{
-	struct node_settings *settings = array_at(&node, 0);
-	struct choice choice = {};
-	int answer;
-
-	if (!p || !hop || !settings)
-		return DROP_INTERNAL;
-	answer = pick_endpoint(&p->flow, &choice);
-	if (answer == SERVICE_NONE)
-		return 0;
-	/* Nothing says which endpoint it had, so tell the client at once. */
-	if (is_mid_stream(p))
-		return REFUSE_LOST_CONNECTION;
-	if (answer != SERVICE_ENDPOINT)
-		return answer == SERVICE_REFUSE ? REFUSE_EMPTY_SERVICE : DROP_NO_ENDPOINT;
-	if (choice.affinity_seconds)
-		keep_affinity(&p->flow, &choice);
-
-	hop->flow.dst = choice.endpoint.addr;
-	hop->flow.dport = choice.endpoint.port;
-	/* Hairpin: a Pod would answer its own address without leaving its namespace. */
-	if (same_addr(&hop->flow.dst, &p->flow.src))
-		hop->flow.src = *of_family(settings->gateway, &hop->flow.dst);
-	return TRANSLATED;
-}
-
 /* Describes the connection that `p` opens, in a busy slot. */
 __verified_alone int fill_slot(struct connection *c, const struct packet *p, const struct hop *hop,
 			       const struct judgement *j, __u32 now)
@@ -142,23 +113,17 @@ __verified_alone int fill_slot(struct connection *c, const struct packet *p, con
  */
 static __always_inline int find_way(const struct packet *p, struct hop *hop)
 {
-	int result = 0;
-
 	hop->flow = p->flow;
 	if (is_pod_link(p->flow.link)) {
 		const struct pod *pod = bpf_map_lookup_elem(&pods, &p->flow.src);
 
 		if (!pod || pod->ifindex != p->flow.link)
 			return DROP_SPOOFED_SOURCE;
-		if (has_ports(p->flow.protocol))
-			result = translate(p, hop);
 	} else if (p->flow.link == LINK_EGRESS && !p->egress_mark) {
 		/* If a reply opened a connection, the Pod's packets would pass its exit as replies. */
 		return DROP_NO_CONNECTION;
 	}
-	if (result && result != TRANSLATED)
-		return result;
-	return route(hop, p->flow.link) ?: result;
+	return translate(p, hop) ?: route(hop, p->flow.link);
 }
 
 /* Gives a connection that is allowed a slot. */
@@ -199,9 +164,13 @@ __verified_alone int admit(const struct packet *p, struct hop *hop, __u32 epoch,
 	__builtin_memset(&j, 0, sizeof(j));
 	j.client_link = p->flow.link;
 	j.traits = p->traits;
+	j.service = frontend_of(&p->flow);
+	/* The Service has gone just now, and a rule that names it would be missed. */
+	if (service && name_service(&p->flow, &j.service) != TRANSLATED)
+		return DROP_NO_ENDPOINT;
 	reason = judge(&p->flow, &hop->flow, &j);
 	if (reason && service)
-		forget_endpoint(&p->flow);
+		forget_endpoint(&p->flow, &j.service);
 	spot_repeats(&p->flow, &hop->flow, &j);
 	if (reason)
 		return deny(p, &hop->flow, &j, reason);

@@ -21,7 +21,8 @@ static __always_inline bool is_denial(int result)
 {
 	return result == DROP_EGRESS_POLICY || result == DROP_INGRESS_POLICY ||
 	       result == DROP_POLICY_MISSING || result == DROP_NO_EGRESS_OWNER ||
-	       result == REJECT_EGRESS || result == REJECT_INGRESS;
+	       result == DROP_SOURCE_NOT_ALLOWED || result == REJECT_EGRESS ||
+	       result == REJECT_INGRESS;
 }
 
 static __always_inline void count_drop(enum drop_reason reason)

@@ -21,13 +21,6 @@ static __always_inline bool is_relayed(const struct connection *c)
 	return c->side[CLIENT].flow.link == LINK_EGRESS;
 }
 
-static __always_inline void *block_at(void *map, const struct addr *address)
-{
-	struct block key = { .length = BLOCK_KEY_BITS, .ipv6 = is_ipv6(address), .addr = *address };
-
-	return bpf_map_lookup_elem(map, &key);
-}
-
 static __always_inline bool is_in_own_pod_cidr(const struct addr *a)
 {
 	const struct egress_settings *settings = array_at(&egress_node, 0);

@@ -87,8 +87,11 @@ __verified_alone int relate_unless_in_doubt(struct __sk_buff *skb, const struct 
 
 	if (has_ports(quoted.flow.protocol))
 		reason = rewrite_quotation(skb, p, &quoted, &hop->flow);
-	/* A router on the way keeps its address; the far end is known by the one that was dialled. */
-	if (!same_addr(&p->flow.src, &quoted.flow.dst))
+	/* The far end is known by the address that was dialled. A router on the way keeps its own,
+	 * unless the error turns round: the router may be the Node, which takes nothing from itself.
+	 */
+	if (!same_addr(&p->flow.src, &quoted.flow.dst) &&
+	    (p->flow.link != LINK_GATEWAY || hop->flow.link != LINK_GATEWAY))
 		hop->flow.src = p->flow.src;
 	return reason;
 }

@@ -53,6 +53,9 @@ MAP(peers, LPM_TRIE, struct prefix, struct addr, 65536, BPF_F_NO_PREALLOC);
 MAP(peer_nodes, HASH, struct addr, __u8, 32768, BPF_F_NO_PREALLOC);
 MAP(services, HASH, struct frontend, struct service, SET_BY_AGENT, BPF_F_NO_PREALLOC);
 MAP(endpoints, HASH, struct endpoint_key, struct endpoint, SET_BY_AGENT, BPF_F_NO_PREALLOC);
+/* Tries take no memory while they are empty, and these have room for every alias and address. */
+MAP(aliases, LPM_TRIE, struct alias_key, struct frontend, 1 << 22, BPF_F_NO_PREALLOC);
+MAP(node_addresses, LPM_TRIE, struct block, __u8, 1 << 20, BPF_F_NO_PREALLOC);
 /* The agent holds these to `ebpf.maxPolicyEntries`, and an entry costs nothing until it is made.
  * They are tries because a program can miss a hash map's entry while it is being replaced.
  */
@@ -90,6 +93,8 @@ const enum connection_trait *const shared_connection_trait;
 const enum rule_place *const shared_rule_place;
 const enum egress_mode *const shared_egress_mode;
 const enum egress_constant *const shared_egress_constant;
+const enum service_trait *const shared_service_trait;
+const enum service_constant *const shared_service_constant;
 const struct event *const shared_event;
 const enum policy_direction *const shared_policy_direction;
 const enum policy_space *const shared_policy_space;

@@ -11,6 +11,7 @@
 struct judgement {
 	__u64 revision;
 	__u64 rules[RULES_MET];
+	struct frontend service; /* given: what was dialled, or the ClusterIP of its Service */
 	__u32 client_link; /* given */
 	__u8 logged;	 /* a bit for each of `rules` */
 	__u8 traits;	 /* TRAIT_FROM_NODE is given, and TRAIT_UNJUDGED found */
@@ -143,6 +144,15 @@ static __always_inline bool decide(struct judgement *j, const struct hearing *h,
 	return deciding->rule && deciding->action != RULE_ALLOW;
 }
 
+/* Who the client is to ingress rules. One that takes the gateway's address is judged under that, as
+ * it is on any other Node, so that the verdict does not depend on the endpoint that it gets.
+ */
+static __always_inline const struct addr *client_address(const struct flow *dialled,
+							 const struct flow *real)
+{
+	return dialled->link == LINK_GATEWAY && is_gateway(&real->src) ? &real->src : &dialled->src;
+}
+
 /* Judges for the Pod at one end. Only a client behind the gateway may be no Pod: any other end was
  * one a moment ago, and is being removed. Returns 0 or a drop reason.
  */
@@ -174,12 +184,12 @@ __verified_alone int judge_end(const struct flow *dialled, const struct flow *re
 
 	describe_traffic(&h, dialled, real);
 	if (egress && has_ports(h.protocol)) {
-		hear_member(&h, &key, POLICY_SERVICE, h.protocol, &dialled->dst, dialled->dport);
+		hear_member(&h, &key, POLICY_SERVICE, h.protocol, &j->service.addr, j->service.port);
 		/* Even if another rule comes first, for that one may not match the endpoint. */
 		j->by_service = is_drop_or_reject(&h.tiered) || is_drop_or_reject(&h.later);
 		hear_member(&h, &key, POLICY_ENDPOINT, h.protocol, &real->dst, real->dport);
 	}
-	peer = egress ? &real->dst : &dialled->src;
+	peer = egress ? &real->dst : client_address(dialled, real);
 	hear_member(&h, &key, POLICY_HOST, 0, peer, 0);
 	hear_member(&h, &key, POLICY_BLOCK, is_ipv6(peer) ? 6 : 4, peer, 0);
 	hear_class(&h, 0);
@@ -228,9 +238,8 @@ static __always_inline int judge_ends(const struct flow *dialled, const struct f
 	return judge_end(dialled, real, j, POLICY_INGRESS);
 }
 
-/* `dialled` is the client's flow as it arrives. Of `real`, which is that flow as it leaves, only
- * the destination and the link count. Returns 0 or a drop reason, which is DROP_INTERNAL if policy
- * changed during every attempt.
+/* `dialled` is the client's flow as it arrives, and `real` as it leaves. Returns 0 or a drop reason,
+ * which is DROP_INTERNAL if policy changed during every attempt.
  */
 __verified_alone int judge(const struct flow *dialled, const struct flow *real, struct judgement *j)
 {

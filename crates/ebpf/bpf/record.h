@@ -49,7 +49,7 @@ __verified_alone int log_rule(const struct packet *p, const struct flow *real, _
 	ports = has_ports(p->flow.protocol);
 	event->at_ns = now;
 	event->rule = rule;
-	event->src = p->flow.src;
+	event->src = *(egress ? &p->flow.src : client_address(&p->flow, real));
 	event->dst = real->dst;
 	event->sport = ports ? p->flow.sport : 0;
 	event->dport = ports ? real->dport : 0;

@@ -9,7 +9,7 @@
 
 #include "lifetime.h"
 #include "record.h"
-#include "service.h"
+#include "translation.h"
 
 /* A connection that has to be reviewed before it carries a packet. */
 struct doubt {
@@ -28,19 +28,6 @@ static __always_inline int raise_doubt(struct doubt *d, const struct match *m)
 static __always_inline bool is_stale(const struct match *m, const struct doubt *d)
 {
 	return m->sender->epoch != d->epoch || m->connection->revoked;
-}
-
-/* Whether a new connection could be given the same server. */
-__verified_alone int is_still_chosen(const struct connection *c)
-{
-	struct endpoint endpoint = {};
-
-	if (!c || !is_pod_link(c->side[CLIENT].flow.link))
-		return true;
-	endpoint.addr = c->side[SERVER].flow.src;
-	endpoint.port = c->side[SERVER].flow.sport;
-	return find_endpoint(&c->side[CLIENT].flow, &endpoint) ==
-	       (c->traits & TRAIT_SERVICE ? SERVICE_ENDPOINT : SERVICE_NONE);
 }
 
 __verified_alone int is_abandoned(const struct connection *c)
@@ -68,6 +55,18 @@ __verified_alone int revoke(struct connection *c, __u32 version)
 	return 0;
 }
 
+/* Neither the server's packet, nor an error that a router may have sent. */
+static __always_inline bool is_clients_own(const struct packet *p, const struct doubt *d)
+{
+	return (d->side & 1) == CLIENT && p->kind == PACKET_PLAIN;
+}
+
+static __always_inline __u8 client_traits(const struct connection *c, const struct packet *p,
+					  const struct doubt *d)
+{
+	return is_clients_own(p, d) ? p->traits : c->traits;
+}
+
 /* No change of policy ends such a connection. */
 static __always_inline bool is_settled(const struct connection *c)
 {
@@ -87,11 +86,22 @@ static __always_inline bool is_resent(const struct connection *c, const struct p
 }
 
 /* Counts a packet against the rule that stops it, though it opens nothing. */
-static __always_inline int stop(const struct packet *p, const struct judgement *j, int reason)
+__verified_alone int stop(const struct packet *p, const struct judgement *j, int reason)
 {
-	count_rule(reason == DROP_EGRESS_POLICY ? j->rules[RULE_EGRESS] : j->rules[RULE_INGRESS], true,
-		   traffic_of(p));
+	if (p && j)
+		count_rule(reason == DROP_EGRESS_POLICY ? j->rules[RULE_EGRESS] : j->rules[RULE_INGRESS],
+			   true, traffic_of(p));
 	return reason;
+}
+
+/* Makes `hop->flow` the flow that `reply` answers, and only then names the Service of `dialled`. */
+__verified_alone int prepare_judgement(const struct flow *dialled, const struct flow *reply,
+				       struct hop *hop, struct judgement *j)
+{
+	if (!reply || !hop || !j)
+		return DROP_INTERNAL;
+	reverse_flow(&hop->flow, reply);
+	return name_service(dialled, &j->service) == DROP_INTERNAL ? DROP_INTERNAL : 0;
 }
 
 /* Judges a connection as its client's, whichever end has sent `p`. */
@@ -99,24 +109,22 @@ __verified_alone int judge_again(struct connection *c, const struct packet *p, s
 				 const struct doubt *d)
 {
 	struct judgement j;
-	bool from_client;
 	int reason;
 
 	if (!c || !p || !hop || !d)
 		return DROP_INTERNAL;
 	__builtin_memset(&j, 0, sizeof(j));
-	from_client = (d->side & 1) == CLIENT && p->kind == PACKET_PLAIN;
 	j.client_link = c->side[CLIENT].flow.link;
-	j.traits = from_client ? p->traits : c->traits;
-	reverse_flow(&hop->flow, &c->side[SERVER].flow);
-	reason = judge(&c->side[CLIENT].flow, &hop->flow, &j);
+	j.traits = client_traits(c, p, d);
+	reason = prepare_judgement(&c->side[CLIENT].flow, &c->side[SERVER].flow, hop, &j) ?:
+			 judge(&c->side[CLIENT].flow, &hop->flow, &j);
 	if (reason == DROP_INTERNAL)
 		return reason;
 	if (READ_ONCE(c->version) != d->version)
 		return UNTRACKED;
 	if (reason) {
 		revoke(c, d->version);
-		return from_client ? UNTRACKED : stop(p, &j, reason);
+		return is_clients_own(p, d) ? UNTRACKED : stop(p, &j, reason);
 	}
 	j.traits |= c->traits & (TRAIT_REPEATS_PASS | TRAIT_REPEATS_RULE);
 	leave_out_repeats(&j);
@@ -132,6 +140,7 @@ __verified_alone int judge_again(struct connection *c, const struct packet *p, s
 __verified_alone int judge_restart(struct connection *c, const struct packet *p, struct hop *hop,
 				   const struct doubt *d)
 {
+	const struct flow *reply;
 	struct judgement j;
 	int reason;
 
@@ -140,8 +149,8 @@ __verified_alone int judge_restart(struct connection *c, const struct packet *p,
 	__builtin_memset(&j, 0, sizeof(j));
 	j.client_link = p->flow.link;
 	j.traits = p->traits;
-	reverse_flow(&hop->flow, d->side & 1 ? &c->side[CLIENT].flow : &c->side[SERVER].flow);
-	reason = judge(&p->flow, &hop->flow, &j);
+	reply = d->side & 1 ? &c->side[CLIENT].flow : &c->side[SERVER].flow;
+	reason = prepare_judgement(&p->flow, reply, hop, &j) ?: judge(&p->flow, &hop->flow, &j);
 	if (reason)
 		return deny(p, &hop->flow, &j, reason);
 	/* Only a client's packets are marked, so this one needs a connection of its own. */
@@ -172,9 +181,9 @@ __verified_alone int judge_heir(struct connection *c, const struct packet *p, st
 	heir = pod_at(c->side[CLIENT].flow.src);
 	if (!heir)
 		return DROP_NO_ROUTE;
-	reverse_flow(&hop->flow, &c->side[SERVER].flow);
 	j.client_link = heir->ifindex;
-	reason = judge(&hop->flow, &hop->flow, &j);
+	reason = prepare_judgement(&hop->flow, &c->side[SERVER].flow, hop, &j) ?:
+			 judge(&hop->flow, &hop->flow, &j);
 	if (reason)
 		return stop(p, &j, reason);
 	discard(d);
@@ -188,7 +197,19 @@ enum finding {
 	FOUND_RESTARTED,
 	FOUND_ABANDONED,
 	FOUND_STRANDED, /* it waits for its Egress IP to have an owner again */
+	FOUND_SHUT_OUT, /* it is kept, or its server would reach the client by a new one */
 };
+
+/* Services have a say in all of UDP, and otherwise only in a client's SYN or INIT. */
+static __always_inline int consult_services(const struct connection *c, const struct packet *p,
+					    const struct doubt *d)
+{
+	bool udp = c->side[CLIENT].flow.protocol == IPPROTO_UDP;
+	bool asks = (d->side & 1) == CLIENT ? udp || opens_connection(p) :
+					      udp && c->traits & TRAIT_SERVICE;
+
+	return asks ? standing_of(c, client_traits(c, p, d)) : STANDS;
+}
 
 /* All of a review but policy. TCP and SCTP keep an endpoint that has left its Service. UDP moves
  * with the client's next datagram, and replies that are on their way still arrive until then.
@@ -197,7 +218,7 @@ enum finding {
 __verified_alone int inspect(struct connection *c, const struct packet *p, const struct doubt *d)
 {
 	bool from_client, opens, routed, lasts;
-	int exit;
+	int exit, standing;
 
 	if (!c || !p || !d)
 		return FOUND_USELESS;
@@ -206,6 +227,9 @@ __verified_alone int inspect(struct connection *c, const struct packet *p, const
 	routed = is_still_routed(c);
 	if ((opens && c->closed) || (!routed && !is_abandoned(c)))
 		goto remove;
+	standing = consult_services(c, p, d);
+	if (routed && standing == SHUT_OUT)
+		return FOUND_SHUT_OUT;
 	if (!routed || c->revoked ||
 	    (opens && !c->established && !(from_client && is_resent(c, p)))) {
 		revoke(c, d->version);
@@ -213,8 +237,7 @@ __verified_alone int inspect(struct connection *c, const struct packet *p, const
 			return FOUND_USELESS;
 		return routed ? FOUND_UNJUDGED : FOUND_ABANDONED;
 	}
-	if (from_client && (opens || c->side[CLIENT].flow.protocol == IPPROTO_UDP) &&
-	    !is_still_chosen(c))
+	if (from_client && standing == OUTDATED)
 		goto remove;
 	lasts = is_settled(c) && !opens;
 	exit = from_client && (!lasts || is_captured(c)) ? follow_exit(c) : 0;
@@ -257,6 +280,8 @@ static __always_inline int review(const struct packet *p, struct hop *hop, const
 		return judge_heir(c, p, hop, d);
 	case FOUND_STRANDED:
 		return DROP_NO_EGRESS_OWNER;
+	case FOUND_SHUT_OUT:
+		return DROP_SOURCE_NOT_ALLOWED;
 	default:
 		return UNTRACKED;
 	}

@@ -87,6 +87,9 @@ struct route {
 	const struct addr *node;
 };
 
+/* In place of the link that a packet came in on: a Service leads wherever a Pod may send. */
+#define FROM_SERVICE LINK_NONE
+
 /* For a packet that came in on `from`. The link is LINK_NONE if there is no way. */
 static __always_inline struct route route_to(const struct addr *dst, __u32 from)
 {
@@ -135,7 +138,7 @@ __verified_alone int is_still_routed(struct connection *c)
 		return false;
 	client = &c->side[CLIENT].flow;
 	server = &c->side[SERVER].flow;
-	found = route_to(&server->src, client->link);
+	found = route_to(&server->src, c->traits & TRAIT_SERVICE ? FROM_SERVICE : client->link);
 	/* Whether it is still captured is for the client's next packet to find. */
 	if (found.link != (server->link == LINK_EGRESS ? LINK_GATEWAY : server->link) ||
 	    is_spoofed(client))

@@ -114,6 +114,7 @@ struct node_settings {
 	__u32 moving_connections;
 	struct addr gateway[2];
 	struct addr transport[2];
+	struct addr turnaround[2];
 	/* The ClusterIPs that are left to kube-proxy. A mask of zero is none. */
 	struct addr kube_proxy_range[2];
 	struct addr kube_proxy_mask[2];
@@ -175,23 +176,47 @@ struct frontend {
 	__u8 zero;
 };
 
+enum service_constant {
+	ALIAS_KEY_BITS = 160,
+};
+
+/* A key of `aliases`. Its value is the frontend that the alias stands for. */
+struct alias_key {
+	__u32 length;
+	struct frontend frontend;
+};
+
+enum service_trait {
+	SERVICE_DROPS = 1,	 /* it is silent while it has no endpoint */
+	SERVICE_LOCAL = 2,	 /* outside clients get the local endpoints, and keep their addresses */
+	SERVICE_LOCAL_DROPS = 4, /* it is silent to those while it has no local endpoint */
+	SERVICE_RESTRICTED = 8,	 /* a client must be in one of the sources */
+};
+
+/* A NodePort's frontend has its family's unspecified address. */
 struct service {
-	__u32 revision; /* names the list of endpoints, which is never edited in place */
-	__u32 count;
+	__u32 revision; /* names the lists, which are never edited in place */
+	/* The lengths of three lists, which follow each other in the `endpoints` map. */
+	__u32 endpoints;
+	__u32 local_endpoints;
+	__u32 sources;
 	__u32 affinity_seconds;
-	__u32 drop_when_empty;
+	__u32 traits;
+	struct frontend cluster_ip; /* which may be its own frontend */
 };
 
 struct endpoint_key {
 	struct frontend frontend;
 	__u32 revision;
-	__u32 index; /* endpoints are in ascending order of address, then port */
+	__u32 index; /* each list is in ascending order of address, then port */
 };
 
+/* Or a range of sources, which has port zero. No two of a list overlap. */
 struct endpoint {
 	struct addr addr;
 	__be16 port;
-	__u8 zero[2];
+	__u8 host_bits; /* how many of the address's last bits are free */
+	__u8 zero;
 };
 
 struct affinity_key {
@@ -285,6 +310,7 @@ enum drop_reason {
 	DROP_INGRESS_POLICY,
 	DROP_POLICY_MISSING,
 	DROP_NO_EGRESS_OWNER,
+	DROP_SOURCE_NOT_ALLOWED,
 };
 
 #define DROP_REASON_ROOM 64

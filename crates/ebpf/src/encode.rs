@@ -113,14 +113,20 @@ impl From<SocketAddr> for types::endpoint {
         Self {
             addr: endpoint.ip().into(),
             port: endpoint.port().to_be(),
-            zero: [0; 2],
+            host_bits: 0,
+            zero: 0,
         }
     }
 }
 
-impl From<types::endpoint> for SocketAddr {
-    fn from(endpoint: types::endpoint) -> Self {
-        socket(endpoint.addr, endpoint.port)
+impl From<IpNet> for types::endpoint {
+    fn from(range: IpNet) -> Self {
+        Self {
+            addr: range.network().into(),
+            port: 0,
+            host_bits: range.max_prefix_len() - range.prefix_len(),
+            zero: 0,
+        }
     }
 }
 

@@ -41,7 +41,7 @@ fn the_layout_changes_only_with_a_new_format() {
         }
         node_settings {
             epoch, gateway_ifindex, tunnel_ifindex, tunnel_checksum, mtu,
-            moving_connections, gateway, transport, kube_proxy_range, kube_proxy_mask
+            moving_connections, gateway, transport, turnaround, kube_proxy_range, kube_proxy_mask
         }
         pod { ifindex, mac, zero }
         prefix { length, addr }
@@ -50,9 +50,12 @@ fn the_layout_changes_only_with_a_new_format() {
         block { length, ipv6, addr }
         egress_ip { mark }
         frontend { addr, port, protocol, zero }
-        service { revision, count, affinity_seconds, drop_when_empty }
+        alias_key { length, frontend }
+        service {
+            revision, endpoints, local_endpoints, sources, affinity_seconds, traits, cluster_ip
+        }
         endpoint_key { frontend, revision, index }
-        endpoint { addr, port, zero }
+        endpoint { addr, port, host_bits, zero }
         affinity_key { frontend, client }
         affinity { used_ns, endpoint, zero }
         datagram_key { src, dst, id, link }
@@ -77,7 +80,7 @@ fn the_layout_changes_only_with_a_new_format() {
             DROP_UNKNOWN_TUNNEL_PEER, DROP_NO_ROUTE, DROP_NO_ENDPOINT, DROP_NO_CONNECTION,
             DROP_TABLE_FULL, DROP_NO_SOURCE_PORT, DROP_ORPHAN_FRAGMENT, DROP_INTERNAL,
             DROP_TOO_BIG, DROP_EGRESS_POLICY, DROP_INGRESS_POLICY, DROP_POLICY_MISSING,
-            DROP_NO_EGRESS_OWNER
+            DROP_NO_EGRESS_OWNER, DROP_SOURCE_NOT_ALLOWED
         }
     };
     let policy = [
@@ -106,7 +109,14 @@ fn the_layout_changes_only_with_a_new_format() {
         describe_enum! { egress_constant { EXIT_KEY_BITS, BLOCK_KEY_BITS } },
     ]
     .concat();
-    let found = format!("format {FORMAT}\n{structs}{phases}{reasons}{policy}{egress}");
+    let services = [
+        describe_enum! {
+            service_trait { SERVICE_DROPS, SERVICE_LOCAL, SERVICE_LOCAL_DROPS, SERVICE_RESTRICTED }
+        },
+        describe_enum! { service_constant { ALIAS_KEY_BITS } },
+    ]
+    .concat();
+    let found = format!("format {FORMAT}\n{structs}{phases}{reasons}{policy}{egress}{services}");
     assert!(
         found == include_str!("../tests/layout.txt"),
         "a changed layout needs a new FORMAT, a migration and a new layout.txt:\n{found}"

@@ -2,6 +2,7 @@
 //!
 //! The programs are attached with tc and the maps are pinned, so both outlive the agent.
 
+mod aliases;
 mod connections;
 mod egress;
 mod encode;
@@ -12,6 +13,7 @@ mod exits;
 mod layout;
 mod map;
 mod node;
+mod node_addresses;
 mod peers;
 mod pins;
 mod pods;
@@ -41,6 +43,7 @@ use crate::egress::Egress;
 pub use crate::error::Error;
 use crate::exits::Exits;
 use crate::node::Node;
+use crate::node_addresses::NodeAddresses;
 use crate::peers::Peers;
 use crate::pins::{Pins, Retiring};
 use crate::pods::Pods;
@@ -68,6 +71,7 @@ pub struct Ebpf {
     exits: Exits,
     policies: Policies,
     pods: Pods,
+    node_addresses: NodeAddresses,
     services: Services,
     connections: Connections,
     /// Maps of another capacity, which an earlier agent's programs use until ours replace them.
@@ -88,6 +92,7 @@ impl Ebpf {
             exits: Exits::open(maps)?,
             policies: Policies::open(maps, options.max_policy_entries)?,
             pods: Pods::open(maps)?,
+            node_addresses: NodeAddresses::open(maps)?,
             services: Services::open(maps, options, &retiring)?,
             connections: Connections::open(maps)?,
             programs,
@@ -134,7 +139,8 @@ impl Ebpf {
             // Written together, and never one by one.
             RowKey::Member(_) | RowKey::Policy(_) | RowKey::Subject(_) => Ok(()),
             RowKey::Pod(link) => self.pods.write(*link, state.pods.get(link), &self.programs),
-            RowKey::NodePortAddress(_) | RowKey::LocalPort(_) => Ok(()),
+            RowKey::NodePortAddress(address) => self.node_addresses.write(*address, state),
+            RowKey::LocalPort(_) => Ok(()),
             RowKey::Service(frontend) => {
                 self.services.write(*frontend, state.services.get(frontend))
             }
@@ -174,6 +180,12 @@ impl Ebpf {
         self.exits.trim_all(policy)?;
         Ok(refused)
     }
+
+    fn resync_services(&mut self, state: &DesiredState) -> Result<Vec<RowKey>, Error> {
+        let mut rows = self.node_addresses.resync(state)?;
+        rows.extend(self.services.resync(state)?);
+        Ok(rows)
+    }
 }
 
 fn fail<'a>(rows: impl Iterator<Item = &'a RowKey>, error: &WriteError) -> Vec<Failure> {
@@ -188,6 +200,8 @@ impl Writer for Ebpf {
     fn apply(&mut self, state: &DesiredState, rows: &[RowKey]) -> Vec<Failure> {
         let kind = rows.first().map(RowKey::kind);
         let mut failures = match kind {
+            // They are the host's alone, and no reason to review connections.
+            Some(Kind::LocalPort) => return Vec::new(),
             Some(Kind::Policy) => self.write_policy(&state.policy, rows),
             _ => {
                 let failure = |row: &RowKey| {
@@ -221,8 +235,8 @@ impl Writer for Ebpf {
             Kind::Egress => return Ok(self.egress.resync(state)?),
             Kind::Policy => self.resync_policy(&state.policy),
             Kind::Pod => self.pods.resync(state, &self.programs),
-            Kind::Service => self.services.resync(state),
-            Kind::LocalPort => Ok(Vec::new()),
+            Kind::Service => self.resync_services(state),
+            Kind::LocalPort => return Ok(Vec::new()),
         }?;
         // For the leftovers, and for a change that an earlier agent died before announcing.
         self.node.raise_epoch()?;

@@ -43,6 +43,7 @@ plain!(
     u32,
     u64,
     types::addr,
+    types::alias_key,
     types::connection,
     types::endpoint,
     types::endpoint_key

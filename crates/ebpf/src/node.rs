@@ -1,5 +1,7 @@
 //! The Node's row: the programs' settings, and the programs on the gateway and the tunnel.
 
+use std::net::IpAddr;
+
 use seine_model::{DesiredState, Family, NodeNetwork, PodCidr, RowKey, wiring};
 
 use crate::Error;
@@ -112,6 +114,7 @@ fn settings(
         mtu: network.mtu.get(),
         gateway: gateways.map(|address| address.map(Into::into).unwrap_or_default()),
         transport: transports.map(|address| address.map(Into::into).unwrap_or_default()),
+        turnaround: [wiring::TURNAROUND_V4.into(), wiring::TURNAROUND_V6.into()].map(IpAddr::into),
         kube_proxy_range: kube_proxy
             .map(|range| range.map(|r| r.addr().into()).unwrap_or_default()),
         kube_proxy_mask: kube_proxy

@@ -19,7 +19,7 @@ use crate::{Error, Options};
 const FILTER_HANDLE: u32 = 1;
 const FILTER_PRIORITY: u32 = 1;
 
-const DROP_REASONS: [(types::drop_reason, DropReason); 17] = [
+const DROP_REASONS: [(types::drop_reason, DropReason); 18] = [
     (types::drop_reason::DROP_MALFORMED, DropReason::Malformed),
     (
         types::drop_reason::DROP_UNSUPPORTED,
@@ -66,6 +66,10 @@ const DROP_REASONS: [(types::drop_reason, DropReason); 17] = [
     (
         types::drop_reason::DROP_NO_EGRESS_OWNER,
         DropReason::NoEgressOwner,
+    ),
+    (
+        types::drop_reason::DROP_SOURCE_NOT_ALLOWED,
+        DropReason::SourceNotAllowed,
     ),
 ];
 

@@ -1,11 +1,14 @@
-//! Service rows: an entry for each frontend, which names one revision of a list of endpoints.
+//! Service rows: an entry for each frontend, which names one revision of its lists.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
+use std::slice;
 
+use ipnet::IpNet;
 use seine_datapath::TableUse;
-use seine_model::{DesiredState, Frontend, RowKey, Service, WhenEmpty};
+use seine_model::{DesiredState, Frontend, Outside, RowKey, Service, WhenEmpty};
 
+use crate::aliases::Aliases;
 use crate::map::{Map, Plain};
 use crate::pins::Retiring;
 use crate::skeleton::{SwitchMaps, types};
@@ -17,6 +20,7 @@ type Endpoints = Map<types::endpoint_key, types::endpoint>;
 pub struct Services {
     frontends: Frontends,
     endpoints: Endpoints,
+    aliases: Aliases,
     frontend_budget: Budget,
     endpoint_budget: Budget,
 }
@@ -59,6 +63,7 @@ impl Services {
         let mut services = Self {
             frontends: Map::of(&maps.services)?,
             endpoints: Map::of(&maps.endpoints)?,
+            aliases: Aliases::open(maps)?,
             frontend_budget: Budget {
                 key: "ebpf.maxServices",
                 capacity: options.max_services,
@@ -93,21 +98,28 @@ impl Services {
     }
 
     pub fn write(&mut self, frontend: Frontend, service: Option<&Service>) -> Result<(), Error> {
+        self.write_entry(frontend, service)?;
+        let alias = service.and_then(|service| service.alias);
+        self.aliases.write(frontend, alias)
+    }
+
+    fn write_entry(&mut self, frontend: Frontend, service: Option<&Service>) -> Result<(), Error> {
         let key = frontend.into();
         let old = self.frontends.get(&key)?;
         let frontends = self
             .frontend_budget
             .after(old.iter().len(), service.iter().len())?;
         let endpoints = self.endpoint_budget.after(
-            old.map_or(0, |old| old.count as usize),
-            service.map_or(0, |service| service.endpoints.len()),
+            old.map_or(0, |old| old.listed() as usize),
+            service.map_or(0, |service| Lists::of(service).len()),
         )?;
 
         match service {
             Some(service) => {
-                let new = entry(service, old.map_or(0, |old| old.revision.wrapping_add(1)));
-                if let Err(error) = self.switch_to(key, &new, &service.endpoints) {
-                    self.remove_list(key, &new)?;
+                let revision = old.map_or(0, |old| old.revision.wrapping_add(1));
+                let new = entry(frontend, service, revision);
+                if let Err(error) = self.switch_to(key, &new, Lists::of(service)) {
+                    self.remove_lists(key, &new)?;
                     return Err(error);
                 }
             }
@@ -115,22 +127,22 @@ impl Services {
         }
         self.frontend_budget.used = frontends;
         self.endpoint_budget.used = endpoints;
-        old.map_or(Ok(()), |old| self.remove_list(key, &old))
+        old.map_or(Ok(()), |old| self.remove_lists(key, &old))
     }
 
     fn switch_to(
         &self,
         key: types::frontend,
         new: &types::service,
-        endpoints: &[SocketAddr],
+        lists: Lists<'_>,
     ) -> Result<(), Error> {
-        for (slot, endpoint) in list_keys(key, new).zip(endpoints) {
-            self.endpoints.set(&slot, &(*endpoint).into())?;
+        for (slot, endpoint) in list_keys(key, new).zip(lists.iter()) {
+            self.endpoints.set(&slot, &endpoint)?;
         }
         self.frontends.set(&key, new)
     }
 
-    fn remove_list(&self, key: types::frontend, service: &types::service) -> Result<(), Error> {
+    fn remove_lists(&self, key: types::frontend, service: &types::service) -> Result<(), Error> {
         list_keys(key, service).try_for_each(|slot| self.endpoints.remove(&slot))
     }
 
@@ -142,24 +154,23 @@ impl Services {
             let Some(frontend) = slot.frontend.decode() else {
                 return false;
             };
-            let named = installed
-                .get(&frontend)
-                .is_some_and(|entry| entry.revision == slot.revision && slot.index < entry.count);
+            let named = installed.get(&frontend).is_some_and(|entry| {
+                entry.revision == slot.revision && slot.index < entry.listed()
+            });
             let wanted = state
                 .services
                 .get(&frontend)
-                .and_then(|service| service.endpoints.get(slot.index as usize));
-            if named && wanted == Some(&(*endpoint).into()) {
+                .and_then(|service| Lists::of(service).get(slot.index as usize));
+            if named && wanted.is_some_and(|wanted| wanted.bytes() == endpoint.bytes()) {
                 *right_endpoints.entry(frontend).or_default() += 1;
             }
             named
         })?;
 
         let is_right = |frontend: &Frontend, service: &Service| {
-            installed
-                .get(frontend)
-                .is_some_and(|found| found.bytes() == entry(service, found.revision).bytes())
-                && right_endpoints.get(frontend).copied().unwrap_or(0) == service.endpoints.len()
+            installed.get(frontend).is_some_and(|found| {
+                found.bytes() == entry(*frontend, service, found.revision).bytes()
+            }) && right_endpoints.get(frontend).copied().unwrap_or(0) == Lists::of(service).len()
         };
         let wrong = state
             .services
@@ -168,12 +179,10 @@ impl Services {
         let unwanted = installed
             .keys()
             .filter(|frontend| !state.services.contains_key(frontend));
-        Ok(wrong
-            .map(|(frontend, _)| frontend)
-            .chain(unwanted)
-            .copied()
-            .map(RowKey::Service)
-            .collect())
+        let dirty = wrong.map(|(frontend, _)| frontend).chain(unwanted);
+        let mut dirty = BTreeSet::from_iter(dirty.copied());
+        self.aliases.resync(state, &mut dirty)?;
+        Ok(dirty.into_iter().map(RowKey::Service).collect())
     }
 
     /// Also corrects the budgets.
@@ -184,17 +193,102 @@ impl Services {
             .filter_map(|(key, entry)| Some((key.decode()?, entry)))
             .collect();
         self.frontend_budget.used = installed.len();
-        self.endpoint_budget.used = installed.values().map(|entry| entry.count as usize).sum();
+        self.endpoint_budget.used = installed
+            .values()
+            .map(|entry| entry.listed() as usize)
+            .sum();
         Ok(installed)
     }
 }
 
-fn entry(service: &Service, revision: u32) -> types::service {
+/// What a row has in the `endpoints` map, in this order.
+#[derive(Clone, Copy)]
+struct Lists<'a> {
+    endpoints: &'a [SocketAddr],
+    local: Option<(&'a [SocketAddr], WhenEmpty)>,
+    sources: Option<&'a [IpNet]>,
+}
+
+impl<'a> Lists<'a> {
+    fn of(service: &'a Service) -> Self {
+        let external = service.external.as_deref();
+        let local = external.and_then(|external| match &external.outside {
+            Outside::Cluster => None,
+            Outside::Local {
+                endpoints,
+                when_empty,
+            } => Some((&**endpoints, *when_empty)),
+            Outside::Host(endpoint) => Some((slice::from_ref(endpoint), WhenEmpty::default())),
+        });
+        Self {
+            endpoints: &service.endpoints,
+            local,
+            sources: external.and_then(|external| external.sources.as_deref()),
+        }
+    }
+
+    fn local_endpoints(self) -> &'a [SocketAddr] {
+        self.local.unwrap_or_default().0
+    }
+
+    fn ranges(self) -> &'a [IpNet] {
+        self.sources.unwrap_or_default()
+    }
+
+    fn len(self) -> usize {
+        self.endpoints.len() + self.local_endpoints().len() + self.ranges().len()
+    }
+
+    fn get(self, index: usize) -> Option<types::endpoint> {
+        // Chained slices are skipped in one step each, but not once they are mapped.
+        let mut endpoints = self.endpoints.iter().chain(self.local_endpoints());
+        match index.checked_sub(self.len() - self.ranges().len()) {
+            None => endpoints.nth(index).copied().map(Into::into),
+            Some(index) => self.ranges().get(index).copied().map(Into::into),
+        }
+    }
+
+    fn iter(self) -> impl Iterator<Item = types::endpoint> {
+        (0..).map_while(move |index| self.get(index))
+    }
+}
+
+impl types::service {
+    fn listed(&self) -> u32 {
+        self.endpoints + self.local_endpoints + self.sources
+    }
+}
+
+fn entry(frontend: Frontend, service: &Service, revision: u32) -> types::service {
+    use types::service_trait as Trait;
+
+    let lists = Lists::of(service);
+    let traits = [
+        (Trait::SERVICE_DROPS, service.when_empty == WhenEmpty::Drop),
+        (Trait::SERVICE_LOCAL, lists.local.is_some()),
+        (
+            Trait::SERVICE_LOCAL_DROPS,
+            matches!(lists.local, Some((_, WhenEmpty::Drop))),
+        ),
+        (Trait::SERVICE_RESTRICTED, lists.sources.is_some()),
+    ];
+    let external = service.external.as_ref();
+    let cluster_ip = Frontend {
+        address: external.map_or(frontend.address, |external| external.cluster_ip),
+        ..frontend
+    };
     types::service {
         revision,
-        count: service.endpoints.len() as u32,
+        endpoints: lists.endpoints.len() as u32,
+        local_endpoints: lists.local_endpoints().len() as u32,
+        sources: lists.ranges().len() as u32,
         affinity_seconds: service.affinity.map_or(0, |affinity| affinity.seconds()),
-        drop_when_empty: (service.when_empty == WhenEmpty::Drop).into(),
+        traits: traits
+            .iter()
+            .filter(|(_, has)| *has)
+            .map(|(bit, _)| bit.0)
+            .sum(),
+        cluster_ip: cluster_ip.into(),
     }
 }
 
@@ -203,7 +297,7 @@ fn list_keys(
     service: &types::service,
 ) -> impl Iterator<Item = types::endpoint_key> + use<> {
     let revision = service.revision;
-    (0..service.count).map(move |index| types::endpoint_key {
+    (0..service.listed()).map(move |index| types::endpoint_key {
         frontend,
         revision,
         index,

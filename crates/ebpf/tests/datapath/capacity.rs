@@ -83,6 +83,7 @@ fn new_capacities_keep_connections_and_services_and_leave_no_old_pin() {
 
     let expected = [
         "affinities_65536",
+        "aliases_4194304",
         "connections_1024",
         "cursors_1",
         "drops_64",
@@ -97,6 +98,7 @@ fn new_capacities_keep_connections_and_services_and_leave_no_old_pin() {
         "handovers_1024",
         "log_budget_1",
         "node_1",
+        "node_addresses_1048576",
         "peer_nodes_32768",
         "peers_65536",
         "pods_8192",
