@@ -4,7 +4,7 @@ apiVersion: kind.x-k8s.io/v1alpha4
 networking:
   disableDefaultCNI: true
   podSubnet: 10.244.0.0/16
-  # "none" leaves kube-proxy out. Seine then needs kubeAPIServerOverride.
+  # "none" leaves kube-proxy out. Seine then needs antreaProxy.proxyAll and kubeAPIServerOverride.
   kubeProxyMode: iptables
 # Lets the API server reach Seine's webhooks without kube-proxy.
 kubeadmConfigPatches:
