@@ -42,7 +42,7 @@ pub fn a_closed_port_refuses_by_every_way(backend: Backend) {
 
 /// The quotation's own transport checksum is left out: no receiver can check it.
 #[track_caller]
-fn assert_error_about(error: &Packet, sender: IpAddr, from: SocketAddr, to: SocketAddr) {
+pub(super) fn assert_error_about(error: &Packet, sender: IpAddr, from: SocketAddr, to: SocketAddr) {
     error.assert_checksum();
     assert_eq!((error.source, error.destination), (sender, from.ip()));
     let quoted = Packet::parse(&error.payload[8..]);

@@ -25,6 +25,7 @@ mod sctp;
 mod service_changes;
 mod services;
 mod sources;
+mod steering;
 
 use seine_model::{WriteError, Writer};
 
@@ -33,6 +34,10 @@ use self::policy::{
     changes as policy_changes, counters as policy_counters, gateway as policy_gateway,
     icmp as policy_icmp, order as policy_order, reference as policy_reference,
     reject as policy_reject,
+};
+use self::steering::{
+    changes as steering_changes, node_ports as steering_node_ports, paths as steering_paths,
+    policy as steering_policy, sources as steering_sources,
 };
 use crate::{ConnectionLimits, Datapath};
 
@@ -251,5 +256,31 @@ behaviours! {
         a_pod_cannot_send_errors_about_anothers_connection,
         an_ipv4_address_inside_an_ipv6_header_is_dropped,
         only_a_node_may_use_the_tunnel_and_only_to_reach_pods,
+    }
+    steering_changes {
+        udp_follows_endpoints_and_traffic_policy_and_tcp_stays,
+        an_alias_changes_or_moves_without_a_gap,
+        steering_outlives_the_agent_and_the_next_writes_just_what_differs,
+    }
+    steering_node_ports {
+        a_pod_finds_node_ports_at_the_nodes_chosen_addresses_alone,
+    }
+    steering_paths {
+        each_client_reaches_each_endpoint_under_the_right_source,
+        without_a_tunnel_a_remote_endpoint_is_behind_the_gateway,
+        an_alias_counts_on_the_gateway_alone_and_nothing_else_does,
+        clients_with_one_source_port_each_get_their_own_replies,
+        each_list_refuses_or_drops_by_itself_when_it_is_empty,
+        errors_and_fragments_follow_a_steered_flow_both_ways,
+    }
+    steering_policy {
+        ingress_rules_judge_an_outside_client_by_the_address_that_the_pod_sees,
+        a_rule_that_names_a_service_holds_at_each_of_its_frontends,
+        a_client_keeps_its_endpoint_across_a_services_frontends,
+    }
+    steering_sources {
+        a_client_is_served_just_if_a_range_holds_it,
+        a_flow_that_is_no_longer_admitted_stops_both_ways_and_a_stream_stays,
+        ranges_and_endpoints_change_in_one_step,
     }
 }

@@ -10,7 +10,7 @@ use super::bed::packet::{Packet, noise};
 use super::bed::{Bed, Plan, Stream, cases, families, service};
 use crate::{ConnectionState, DropReason};
 
-const ABORT: [u8; 4] = [6, 0, 0, 4];
+pub(super) const ABORT: [u8; 4] = [6, 0, 0, 4];
 /// The packet bears the tag of the one that it answers.
 const REFLECTED_ABORT: [u8; 4] = [6, 1, 0, 4];
 
@@ -19,7 +19,7 @@ pub(super) fn init(tag: u32) -> Vec<u8> {
     [&[1, 0, 0, 20], &tag.to_be_bytes()[..], &rest].concat()
 }
 
-fn data(length: usize) -> Vec<u8> {
+pub(super) fn data(length: usize) -> Vec<u8> {
     let header = [[0, 3], (4 + length as u16).to_be_bytes()].concat();
     [header, noise(length)].concat()
 }

@@ -6,6 +6,7 @@ mod node;
 pub mod packet;
 pub mod policy;
 mod stack;
+pub mod steering;
 mod wait;
 pub mod wire;
 

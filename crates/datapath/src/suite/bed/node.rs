@@ -246,11 +246,13 @@ pub fn rows(state: DesiredState) -> impl Iterator<Item = Update> {
     let peers = state.peers.into_iter();
     let (egress_ips, exemptions) = (state.egress_ips.into_iter(), state.exemptions.into_iter());
     let (pods, services) = (state.pods.into_iter(), state.services.into_iter());
+    let node_port_addresses = state.node_port_addresses.into_iter();
     node.chain(peers.map(|(key, row)| Update::Peer(key, Some(row))))
         .chain(egress_ips.map(|(key, row)| Update::EgressIp(key, Some(row))))
         .chain(exemptions.map(|net| Update::Exemption(net, true)))
         .chain(policy_rows(state.policy))
         .chain(pods.map(|(key, row)| Update::Pod(key, Some(row))))
+        .chain(node_port_addresses.map(|address| Update::NodePortAddress(address, true)))
         .chain(services.map(|(key, row)| Update::Service(key, Some(row))))
 }
 

@@ -109,6 +109,13 @@ impl Wire {
         self.send_frame(ethertype_of(bytes), bytes);
     }
 
+    /// The mark is lost on a link that leaves the namespace, as a Pod's does.
+    pub fn send_marked(&self, bytes: &[u8], mark: u32) {
+        setsockopt(&self.socket, sockopt::Mark, &mark).unwrap();
+        self.send_ip(bytes);
+        setsockopt(&self.socket, sockopt::Mark, &0).unwrap();
+    }
+
     pub fn send_frame(&self, ethertype: u16, payload: &[u8]) {
         let frame = frame(self.mac, ethertype, payload);
         self.socket.send(&frame).unwrap();

@@ -18,23 +18,23 @@ type Make = fn(SocketAddr, SocketAddr) -> Packet;
 /// The first packet of each protocol that has ports.
 const OPENERS: [Make; 3] = [syn, datagram, init];
 
-fn syn(from: SocketAddr, to: SocketAddr) -> Packet {
+pub(super) fn syn(from: SocketAddr, to: SocketAddr) -> Packet {
     Packet::tcp(from, to, SYN, 100, 0)
 }
 
-fn syn_ack(from: SocketAddr, to: SocketAddr) -> Packet {
+pub(super) fn syn_ack(from: SocketAddr, to: SocketAddr) -> Packet {
     Packet::tcp(from, to, SYN | ACK, 500, 101)
 }
 
-fn ack(from: SocketAddr, to: SocketAddr) -> Packet {
+pub(super) fn ack(from: SocketAddr, to: SocketAddr) -> Packet {
     Packet::tcp(from, to, ACK, 101, 501)
 }
 
-fn datagram(from: SocketAddr, to: SocketAddr) -> Packet {
+pub(super) fn datagram(from: SocketAddr, to: SocketAddr) -> Packet {
     Packet::udp(from, to, b"datagram")
 }
 
-fn init(from: SocketAddr, to: SocketAddr) -> Packet {
+pub(super) fn init(from: SocketAddr, to: SocketAddr) -> Packet {
     Packet::sctp(from, to, 0, &sctp::init(7))
 }
 
