@@ -18,7 +18,7 @@ const CONFIG_NAME: &str = "10-seine.conflist";
 const CONFIG: &str = r#"{
   "cniVersion": "1.0.0",
   "name": "seine",
-  "plugins": [{ "type": "seine-cni" }]
+  "plugins": [{ "type": "seine-cni", "capabilities": { "portMappings": true } }]
 }
 "#;
 
@@ -103,6 +103,7 @@ mod tests {
         let written = fs::read(folder.path().join(CONFIG_NAME)).unwrap();
         let config: serde_json::Value = serde_json::from_slice(&written).unwrap();
         assert_eq!(config["plugins"][0]["type"], PLUGIN);
+        assert_eq!(config["plugins"][0]["capabilities"]["portMappings"], true);
 
         for name in ["99-loopback.conf", "00-old.conflist.bak"] {
             fs::write(folder.path().join(name), "{}").unwrap();

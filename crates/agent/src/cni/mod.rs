@@ -12,8 +12,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use seine_host::Observer;
+use seine_model::{HostPort, PodLink};
+use tokio::sync::mpsc;
 
-use crate::policy;
+use crate::policy::{self, Occupant};
 use crate::reconcile::Rows;
 use attachments::Attachments;
 use server::Server;
@@ -24,6 +26,20 @@ pub use install::{install_binary, install_config};
 pub struct Options {
     pub socket: PathBuf,
     pub state_dir: PathBuf,
+    /// Hears of each running sandbox before [`start`] returns, and then of every change.
+    pub follower: Option<mpsc::UnboundedSender<SandboxChange>>,
+}
+
+/// Sent after a sandbox's row has been written, and before it is removed.
+pub struct SandboxChange {
+    pub link: PodLink,
+    pub now: Option<Running>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Running {
+    pub occupant: Occupant,
+    pub host_ports: Vec<HostPort>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -36,15 +52,12 @@ pub enum Error {
     },
     #[error("another agent is serving {}", .0.display())]
     AnotherAgent(PathBuf),
-    #[error(
-        "{} has format {found}, and this release reads format {}: run the newer release, or move \
-         the file away to have it rebuilt from the running Pods",
-        path.display(),
-        store::FORMAT
-    )]
-    NewerFormat { path: PathBuf, found: u64 },
+    #[error(transparent)]
+    File(#[from] crate::state_file::Error),
     #[error("cannot list the Pods' links")]
     PodLinks(#[source] seine_host::Error),
+    #[error("cannot list the hostPorts")]
+    HostPorts(#[source] seine_host::Error),
 }
 
 impl Error {
@@ -68,7 +81,8 @@ pub fn start(
     // Plugins that connect meanwhile wait in its backlog.
     let server = Server::bind(&options.socket)?;
     let store = Store::open(&options.state_dir)?;
-    let attachments = Attachments::restore(store, rows, policy, observer)?;
+    let follower = options.follower.clone();
+    let attachments = Attachments::restore(store, rows, policy, observer, follower)?;
     server
         .spawn(move |call| attachments.serve(call))
         .map_err(Error::io("start the thread that serves", &options.socket))

@@ -1,69 +1,33 @@
 //! Keeps the ledger in `pods.json`.
 
 use std::fs;
-use std::io::{self, ErrorKind};
-use std::path::{Path, PathBuf};
-
-use serde::{Deserialize, Serialize};
-use tracing::warn;
+use std::path::Path;
 
 use super::Error;
 use super::ledger::Ledger;
-use crate::file::{self, Durability};
+use crate::file::Durability;
+use crate::state_file::StateFile;
 
-pub const FORMAT: u64 = 1;
-
-pub struct Store {
-    path: PathBuf,
-}
+pub struct Store(StateFile);
 
 impl Store {
     pub fn open(state_dir: &Path) -> Result<Self, Error> {
         fs::create_dir_all(state_dir).map_err(Error::io("create", state_dir))?;
-        let path = state_dir.join("pods.json");
-        Ok(Self { path })
+        Ok(Self(StateFile {
+            path: state_dir.join("pods.json"),
+            format: 1,
+            // What a loss of power takes from the file describes sandboxes that it took too.
+            durability: Durability::Unsynced,
+        }))
     }
 
     /// A missing or damaged file gives an empty ledger, for the caller to fill from the kernel.
     pub fn load(&self) -> Result<Ledger, Error> {
-        #[derive(Deserialize)]
-        struct Header {
-            format: u64,
-        }
-        let bytes = match fs::read(&self.path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Ledger::default()),
-            bytes => bytes.map_err(Error::io("read", &self.path))?,
-        };
-        let ledger = match serde_json::from_slice(&bytes) {
-            Ok(Header { format: found }) if found > FORMAT => {
-                let path = self.path.clone();
-                return Err(Error::NewerFormat { path, found });
-            }
-            header => header.and_then(|_| serde_json::from_slice(&bytes)),
-        };
-        Ok(ledger.unwrap_or_else(|error| {
-            let (path, aside) = (&self.path, self.path.with_extension("json.damaged"));
-            warn!(?path, ?aside, %error, "the record of Pods is damaged; rebuilding it from the kernel");
-            if let Err(error) = fs::rename(path, &aside) {
-                warn!(?path, %error, "cannot move the damaged file aside");
-            }
-            Ledger::default()
-        }))
+        Ok(self.0.load()?)
     }
 
     pub fn save(&self, ledger: &Ledger) -> Result<(), Error> {
-        #[derive(Serialize)]
-        struct Saved<'a> {
-            format: u64,
-            #[serde(flatten)]
-            ledger: &'a Ledger,
-        }
-        let format = FORMAT;
-        serde_json::to_vec(&Saved { format, ledger })
-            .map_err(io::Error::from)
-            // What a loss of power takes from the file describes sandboxes that it took too.
-            .and_then(|bytes| file::replace(&self.path, &bytes, 0o600, Durability::Unsynced))
-            .map_err(Error::io("write", &self.path))
+        Ok(self.0.save(ledger)?)
     }
 }
 
@@ -81,7 +45,7 @@ mod tests {
     fn store_with(bytes: &[u8]) -> (TempDir, Store) {
         let folder = TempDir::new().unwrap();
         let store = Store::open(folder.path()).unwrap();
-        fs::write(&store.path, bytes).unwrap();
+        fs::write(&store.0.path, bytes).unwrap();
         (folder, store)
     }
 
@@ -103,7 +67,7 @@ mod tests {
 
         store.save(&ledger).unwrap();
         let json = |bytes: &[u8]| serde_json::from_slice::<Value>(bytes).unwrap();
-        assert_eq!(json(&fs::read(&store.path).unwrap()), json(FORMAT_1));
+        assert_eq!(json(&fs::read(&store.0.path).unwrap()), json(FORMAT_1));
     }
 
     #[test]
@@ -123,6 +87,6 @@ mod tests {
         let (_folder, store) = store_with(newer);
         let message = store.load().unwrap_err().to_string();
         assert!(message.contains("pods.json has format 2"), "{message}");
-        assert_eq!(fs::read(&store.path).unwrap(), newer);
+        assert_eq!(fs::read(&store.0.path).unwrap(), newer);
     }
 }

@@ -25,6 +25,7 @@ impl Code {
     pub const ALREADY_ATTACHED: Self = Self(101);
     pub const WRITE_FAILED: Self = Self(102);
     pub const CHECK_FAILED: Self = Self(103);
+    pub const PORT_IN_USE: Self = Self(104);
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

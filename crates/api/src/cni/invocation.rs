@@ -7,12 +7,13 @@ use std::ffi::OsString;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use seine_model::InterfaceName;
+use seine_model::{HostPort, InterfaceName};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::attachment::check_identifier;
+use super::port_mappings::RuntimeConfig;
 use super::{AddResult, Attachment, Code, ContainerId, Error, PodIdentity, SOCKET, Version};
 
 /// Bytes in a network config: room for a GC that lists ten thousand attachments.
@@ -85,6 +86,7 @@ pub enum Action {
         attachment: Attachment,
         netns: String,
         pod: Option<PodIdentity>,
+        host_ports: Vec<HostPort>,
         previous: AddResult,
     },
     Del(Attachment),
@@ -92,6 +94,7 @@ pub enum Action {
         attachment: Attachment,
         netns: String,
         addresses: Vec<IpAddr>,
+        host_ports: Vec<HostPort>,
     },
     Gc(Vec<Attachment>),
     Status,
@@ -151,6 +154,7 @@ fn add(environment: Environment<'_>, config: &Config) -> Result<Action, Error> {
         attachment: attachment(environment)?,
         netns: required(environment, "CNI_NETNS")?,
         pod: pod(environment)?,
+        host_ports: config.host_ports()?,
         previous: config.get("prevResult")?.unwrap_or_default(),
     })
 }
@@ -174,6 +178,7 @@ fn check(environment: Environment<'_>, config: &Config) -> Result<Action, Error>
         .ok_or_else(|| invalid_key("prevResult").because("CHECK needs the result of ADD"))?;
     Ok(Action::Check {
         addresses: previous.addresses_of(&attachment.interface),
+        host_ports: config.host_ports()?,
         netns: required(environment, "CNI_NETNS")?,
         attachment,
     })
@@ -288,6 +293,12 @@ impl Config {
             let msg = format!("cannot decode {key:?} in the network config");
             Error::new(Code::UNDECODABLE, msg).because(error)
         })
+    }
+
+    fn host_ports(&self) -> Result<Vec<HostPort>, Error> {
+        let runtime: RuntimeConfig = self.get("runtimeConfig")?.unwrap_or_default();
+        let ports = runtime.host_ports();
+        ports.map_err(|reason| invalid_key("runtimeConfig.portMappings").because(reason))
     }
 
     fn socket(&self) -> Result<PathBuf, Error> {

@@ -6,7 +6,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use seine_model::PodLink;
+use seine_model::{HostPort, PodLink};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +25,9 @@ pub enum Request {
         network: String,
         attachment: Attachment,
         pod: Option<PodIdentity>,
+        /// The agent leaves out those of a family that the Pod lacks.
+        #[serde(default)]
+        host_ports: Vec<HostPort>,
     },
     Del {
         attachment: Attachment,
@@ -33,6 +36,8 @@ pub enum Request {
         attachment: Attachment,
         /// Those that the runtime believes the interface to have.
         addresses: Vec<IpAddr>,
+        #[serde(default)]
+        host_ports: Vec<HostPort>,
     },
     Gc {
         network: String,

@@ -4,6 +4,7 @@ mod attachment;
 mod error;
 mod invocation;
 mod message;
+mod port_mappings;
 mod result;
 mod version;
 

@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use seine_model::PodLink;
+use seine_model::{Family, Frontend, HostPort, PodLink, Protocol};
 use serde_json::{Value, json};
 
 use super::*;
@@ -128,6 +128,63 @@ fn the_pod_is_read_from_among_other_arguments() {
     assert_eq!(pod.uid.as_deref(), Some("u"));
 }
 
+fn mappings(list: Value) -> Value {
+    json!({"runtimeConfig": {"portMappings": list, "bandwidth": {"ingressRate": 1}}})
+}
+
+fn host_ports(list: Value) -> Result<Vec<String>, Error> {
+    let Action::Add { host_ports, .. } = action(Command::Add, &[], mappings(list))? else {
+        panic!("not an ADD");
+    };
+    let describe = |port: &HostPort| format!("{} {}", port.frontend, port.port);
+    Ok(host_ports.iter().map(describe).collect())
+}
+
+#[test]
+fn port_mappings_are_read_as_containerd_and_cri_o_spell_them() {
+    for list in [
+        json!([{"HostPort": 80, "ContainerPort": 8080, "Protocol": "tcp", "HostIP": ""}]),
+        json!([{"hostPort": 80, "containerPort": 8080, "protocol": "TCP", "hostIP": ""}]),
+        json!([{"hostPort": 80, "containerPort": 8080}, {"hostPort": 0, "containerPort": 9090}]),
+        json!([{"hostPort": 80, "containerPort": 8080}, {"hostPort": 80, "containerPort": 8080, "hostIP": "::"}]),
+    ] {
+        let both = ["0.0.0.0:80/TCP 8080", "[::]:80/TCP 8080"];
+        assert_eq!(host_ports(list).unwrap(), both);
+    }
+    assert!(host_ports(Value::Null).unwrap().is_empty());
+}
+
+#[test]
+fn a_host_ip_limits_a_mapping_to_its_family() {
+    for (ip, expected) in [
+        ("0.0.0.0", "0.0.0.0:9/SCTP 7"),
+        ("::", "[::]:9/SCTP 7"),
+        ("127.0.0.1", "127.0.0.1:9/SCTP 7"),
+        ("::ffff:198.18.0.1", "198.18.0.1:9/SCTP 7"),
+    ] {
+        let list = json!([{"hostPort": 9, "containerPort": 7, "protocol": "sctp", "hostIP": ip}]);
+        assert_eq!(host_ports(list).unwrap(), [expected]);
+    }
+}
+
+#[test]
+fn a_bad_port_mapping_is_named() {
+    let good = json!({"hostPort": 80, "containerPort": 8080});
+    for (key, value, reason) in [
+        ("hostPort", json!(65536), "hostPort 65536 is outside"),
+        ("containerPort", json!(0), "containerPort 0 is outside"),
+        ("containerPort", json!(81), "both containerPort 8080 and 81"),
+        ("protocol", json!("icmp"), r#"protocol "icmp""#),
+        ("hostIP", json!("node1"), r#"hostIP "node1""#),
+    ] {
+        let mut bad = good.clone();
+        bad[key] = value;
+        let error = host_ports(json!([good, bad])).unwrap_err();
+        assert_eq!(error.code, Code::INVALID_CONFIG);
+        assert!(error.details.contains(reason), "{error}");
+    }
+}
+
 #[test]
 fn what_fails_an_add_does_not_fail_its_del() {
     let del = Action::Del(attachment());
@@ -135,6 +192,7 @@ fn what_fails_an_add_does_not_fail_its_del() {
         (("CNI_ARGS", "nonsense"), json!({}), &del),
         (("CNI_NETNS", ""), json!({}), &del),
         (("", ""), json!({"prevResult": 7}), &del),
+        (("", ""), mappings(json!([{"hostPort": -1}])), &del),
         (("", ""), json!({"ipam": {"type": "dhcp"}}), &del),
         (("CNI_IFNAME", "eth+0"), json!({}), &Action::Nothing),
     ] {
@@ -208,6 +266,7 @@ fn full_config() -> Vec<u8> {
         "cniVersion": "1.1.0",
         "name": "seine",
         "socket": "/tmp/s",
+        "runtimeConfig": {"portMappings": [{"hostPort": 80, "containerPort": 8080, "hostIP": "::"}]},
         "prevResult": result(json!({}), Version::V1_1_0),
         "cni.dev/valid-attachments": [{"containerID": "c1", "ifname": "eth0"}],
     });
@@ -241,6 +300,10 @@ proptest! {
         line in damaged(Request::Check {
             attachment: attachment(),
             addresses: vec!["10.244.1.2".parse().unwrap()],
+            host_ports: vec![HostPort {
+                frontend: Frontend::on_node(Family::V6, 80, Protocol::Udp),
+                port: 8080,
+            }],
         }.encode()),
     ) {
         match Request::decode(&line) {

@@ -3,6 +3,7 @@
 //! A record is made before its link and released after it, so the ledger holds every address that
 //! is in the kernel. It may hold more, never less.
 
+mod host_ports;
 #[cfg(test)]
 mod tests;
 
@@ -10,11 +11,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::IpAddr;
 
 use seine_api::cni::{Attachment, PodIdentity};
-use seine_model::{DualStack, PodCidr, PodLink};
+use seine_model::{DualStack, HostPort, PodCidr, PodLink};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::policy::{AddressAdvice, Identity, Occupant};
+pub use host_ports::{Footprint, Named};
 
 /// How many freed addresses are passed over while there are others.
 const RESTING: usize = 128;
@@ -40,6 +42,8 @@ pub struct Record {
     /// Higher than that of any other record that the Pod had when this one was made.
     #[serde(default, skip_serializing_if = "is_zero")]
     serial: u32,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub host_ports: Vec<HostPort>,
 }
 
 fn is_zero(number: &u32) -> bool {
@@ -80,6 +84,8 @@ pub enum Refusal {
     Barred(PodCidr),
     #[error("link {0} belongs to another attachment")]
     Taken(PodLink),
+    #[error("{port} is already in use by {holder}")]
+    PortInUse { port: Named, holder: String },
 }
 
 /// Must never change: it is how DEL finds a link whose record was lost.
@@ -130,6 +136,7 @@ impl Ledger {
             addresses,
             owner: Some(owner.clone()),
             serial: serials.max().unwrap_or_default(),
+            host_ports: Vec::new(),
         };
         self.records.insert(link, record.clone());
         Ok(record)
@@ -219,6 +226,7 @@ impl Ledger {
                     addresses: *addresses,
                     owner: None,
                     serial: 0,
+                    host_ports: Vec::new(),
                 }
             });
             record.addresses = *addresses;

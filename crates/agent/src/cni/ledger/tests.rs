@@ -1,5 +1,6 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use seine_model::{Frontend, Protocol};
 
 use super::*;
 
@@ -97,6 +98,61 @@ fn an_attachment_with_the_same_hash_neither_finds_nor_replaces_the_record() {
     assert_eq!(ledger.take_next(&second, range), Err(taken));
     assert!(ledger.find(&second.attachment).is_none());
     assert!(ledger.find(&first.attachment).is_some());
+}
+
+fn host_port(address: &str, protocol: Protocol) -> HostPort {
+    let address = address.parse().unwrap();
+    HostPort {
+        frontend: Frontend { address, protocol },
+        port: 8080,
+    }
+}
+
+#[test]
+fn host_ports_clash_where_one_packet_could_match_both() {
+    use Protocol::{Tcp, Udp};
+    for (held, wanted, protocol, clash) in [
+        ("0.0.0.0:80", "0.0.0.0:80", Tcp, Some("80/TCP")),
+        ("0.0.0.0:80", "198.18.0.1:80", Tcp, Some("80/TCP")),
+        ("[fd5e::1]:80", "[::]:80", Tcp, Some("[fd5e::1]:80/TCP")),
+        ("198.18.0.1:80", "198.18.0.2:80", Tcp, None),
+        ("0.0.0.0:80", "[::]:80", Tcp, None),
+        ("0.0.0.0:80", "0.0.0.0:80", Udp, None),
+    ] {
+        let mut ledger = Ledger::default();
+        for n in [1, 2] {
+            ledger.take_next(&owner(n), cidrs("10.244.1.0/24")).unwrap();
+        }
+        let (held, wanted) = ([host_port(held, Tcp)], [host_port(wanted, protocol)]);
+        ledger.assign_host_ports(link(1), &held).unwrap();
+        let mut ledger = reloaded(&ledger);
+        let refusal = ledger.clone().assign_host_ports(link(2), &wanted).err();
+        let expected = |it| format!("hostPort {it} is already in use by eth0 of container c1");
+        assert_eq!(refusal.map(|it| it.to_string()), clash.map(expected));
+
+        ledger.release_host_ports(link(1), &Footprint::of(&wanted));
+        let kept = &ledger.get(link(1)).unwrap().host_ports;
+        assert_eq!(kept.is_empty(), clash.is_some());
+        assert_eq!(ledger.assign_host_ports(link(2), &wanted), Ok(()));
+    }
+}
+
+#[test]
+fn a_link_without_a_record_gets_the_host_ports_that_lead_to_it() {
+    let port = host_port("0.0.0.0:80", Protocol::Tcp);
+    let mut ledger = Ledger::default();
+    ledger.take_next(&owner(1), cidrs("10.244.1.0/24")).unwrap();
+    ledger.assign_host_ports(link(1), &[port]).unwrap();
+    let links = [(2, "10.244.1.7"), (3, "10.244.1.8")];
+    let adopted = ledger.adopt(&links.map(|(n, ip)| (link(n), addresses(ip))).into());
+    let found = [(port.frontend, "10.244.1.7:8080".parse().unwrap())];
+    ledger.adopt_host_ports(&adopted, &found);
+    let held = [1, 2, 3].map(|n| ledger.get(link(n)).unwrap().host_ports.clone());
+    assert_eq!(held, [vec![], vec![port], vec![]]);
+
+    let record = ledger.get(link(2)).unwrap();
+    assert!(record.is_of(&owner(4), addresses("10.244.1.7")));
+    assert!(!record.is_of(&owner(4), addresses("10.244.1.8")));
 }
 
 #[test]

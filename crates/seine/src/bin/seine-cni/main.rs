@@ -51,6 +51,7 @@ fn perform(invocation: Invocation) -> Result<Option<Value>, Error> {
             attachment,
             netns,
             pod,
+            host_ports,
             previous,
         } => {
             let interface = attachment.interface.clone();
@@ -58,6 +59,7 @@ fn perform(invocation: Invocation) -> Result<Option<Value>, Error> {
                 network,
                 attachment,
                 pod,
+                host_ports,
             };
             let reply = agent::ask(&socket, &request, Some(netns::open(&netns)?))?;
             let Reply::Attached(attached) = reply else {
@@ -71,10 +73,12 @@ fn perform(invocation: Invocation) -> Result<Option<Value>, Error> {
             attachment,
             netns,
             addresses,
+            host_ports,
         } => (
             Request::Check {
                 attachment,
                 addresses,
+                host_ports,
             },
             Some(netns::open(&netns)?),
         ),

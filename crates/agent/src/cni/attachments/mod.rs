@@ -3,7 +3,10 @@
 //! The order of the steps is what makes a crash harmless: an address is recorded before a row names
 //! it, and is freed only once that row has left the kernel.
 
+mod host_ports;
+
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,15 +17,17 @@ use seine_api::cni::{Address, Attached, Attachment, Code, Error, Reply, Request}
 use seine_host::Observer;
 use seine_model::wiring::PORT_MAC;
 use seine_model::{
-    DualStack, Kind, NodeNetwork, Pod, PodCidr, PodLink, RowKey, Sandbox, Update, WriteError,
+    DualStack, HostPort, Kind, NodeNetwork, Pod, PodCidr, PodLink, RowKey, Sandbox, Update,
+    WriteError,
 };
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tracing::{info, warn};
 
 use super::claims::{Claim, Claims};
 use super::ledger::{Ledger, Links, Owner, Record, Refusal, link_of};
 use super::server::{Call, Caller};
 use super::store::Store;
+use super::{Running, SandboxChange};
 use crate::policy::{self, NotAdmitted};
 use crate::reconcile::{RowError, Rows};
 
@@ -47,6 +52,7 @@ pub struct Attachments {
     policy: Arc<policy::Feature>,
     node: watch::Receiver<Option<NodeNetwork>>,
     observer: Observer,
+    follower: Option<mpsc::UnboundedSender<SandboxChange>>,
 }
 
 impl Attachments {
@@ -56,24 +62,22 @@ impl Attachments {
         rows: Rows,
         policy: Arc<policy::Feature>,
         observer: Observer,
+        follower: Option<mpsc::UnboundedSender<SandboxChange>>,
     ) -> Result<Self, super::Error> {
         let mut ledger = store.load()?;
         let links = Links::from_iter(observer.pod_links().map_err(super::Error::PodLinks)?);
-        for link in ledger.adopt(&links) {
+        let adopted = ledger.adopt(&links);
+        for link in &adopted {
             warn!(%link, "adopted a Pod's link that had no record");
+        }
+        if !adopted.is_empty() {
+            let found = host_ports::in_kernel(&observer).map_err(super::Error::HostPorts)?;
+            ledger.adopt_host_ports(&adopted, &found);
         }
         let (running, orphans) = (links.len(), ledger.orphans(&links).len());
         info!(running, orphans, "restored the record of Pods");
-        for (link, record) in links
-            .keys()
-            .filter_map(|link| Some((*link, ledger.get(*link)?)))
-        {
-            policy.attach(link, record.occupant());
-            rows.update([row(link, record.addresses, None)]);
-        }
-        rows.in_sync(Kind::Pod);
         save_if_possible(&store, &ledger);
-        Ok(Self {
+        let this = Self {
             ledger: Mutex::new(ledger),
             store,
             claims: Claims::default(),
@@ -83,7 +87,17 @@ impl Attachments {
             rows,
             policy,
             observer,
-        })
+            follower,
+        };
+        for link in links.into_keys() {
+            if let Some(record) = lock(&this.ledger).get(link) {
+                this.policy.attach(link, record.occupant());
+                this.rows.update([row(link, record, None)]);
+                this.announce(link, Some(record));
+            }
+        }
+        this.rows.in_sync(Kind::Pod);
+        Ok(this)
     }
 
     pub fn serve(&self, call: Call<'_>) -> Reply {
@@ -97,6 +111,7 @@ impl Attachments {
                 network,
                 attachment,
                 pod,
+                host_ports,
             } => {
                 let owner = Owner {
                     network,
@@ -108,7 +123,7 @@ impl Attachments {
                 } = &owner;
                 let pod = pod.as_ref().map(tracing::field::display);
                 netns
-                    .and_then(|netns| self.add(&owner, netns, &call.caller))
+                    .and_then(|netns| self.add(&owner, &host_ports, netns, &call.caller))
                     .inspect_err(|error| warn!(pod, %attachment, %error, "ADD failed"))
                     .map(Reply::Attached)
             }
@@ -119,8 +134,9 @@ impl Attachments {
             Request::Check {
                 attachment,
                 addresses,
+                host_ports,
             } => netns
-                .and_then(|netns| self.check(&attachment, &addresses, &netns))
+                .and_then(|netns| self.check(&attachment, &addresses, &host_ports, &netns))
                 .inspect_err(|error| warn!(%attachment, %error, "CHECK failed"))
                 .map(done),
             Request::Gc { network, valid } => self
@@ -135,7 +151,13 @@ impl Attachments {
         result.unwrap_or_else(Reply::Failed)
     }
 
-    fn add(&self, owner: &Owner, netns: OwnedFd, caller: &Caller<'_>) -> Result<Attached, Error> {
+    fn add(
+        &self,
+        owner: &Owner,
+        host_ports: &[HostPort],
+        netns: OwnedFd,
+        caller: &Caller<'_>,
+    ) -> Result<Attached, Error> {
         let attachment = &owner.attachment;
         let node = self.node()?;
         self.policy
@@ -154,7 +176,7 @@ impl Attachments {
         if caller.has_left() {
             return Err(Error::new(Code::TRY_AGAIN_LATER, "the runtime gave up"));
         }
-        if self.addresses_of(attachment).is_some() {
+        if self.record_of(attachment).is_some() {
             if self.links()?.contains_key(&link) {
                 let msg = format!("{attachment} is already attached");
                 return Err(Error::new(Code::ALREADY_ATTACHED, msg));
@@ -162,7 +184,7 @@ impl Attachments {
             self.remove(&claim, ROW_TIMEOUT)?;
         }
 
-        let record = self.allocate(owner, node.pod_cidrs)?;
+        let record = self.allocate(owner, node.pod_cidrs, host_ports)?;
         let addresses = record.addresses;
         // Until its Subject is in, the link is isolated.
         let attaching = self.policy.attach(link, record.occupant());
@@ -170,7 +192,7 @@ impl Attachments {
         lock(&self.namespaces).insert(link, netns);
         let written = [Some(sandbox), None]
             .into_iter()
-            .try_for_each(|sandbox| self.write(row(link, addresses, sandbox), ROW_TIMEOUT))
+            .try_for_each(|sandbox| self.write(row(link, &record, sandbox), ROW_TIMEOUT))
             .and_then(|()| {
                 let confirmed = self.policy.confirm(&attaching, ROW_TIMEOUT);
                 confirmed.map_err(|error| unwritten(RowKey::Subject(link), error))
@@ -182,6 +204,7 @@ impl Attachments {
             return Err(error);
         }
         lock(&self.namespaces).remove(&link);
+        self.announce(link, Some(&record));
 
         let pod = owner.pod.as_ref().map(tracing::field::display);
         info!(pod, %attachment, %link, %addresses, "attached");
@@ -190,7 +213,7 @@ impl Attachments {
 
     fn del(&self, attachment: &Attachment) -> Result<(), Error> {
         let claim = self.claim(attachment)?;
-        match self.addresses_of(attachment) {
+        match self.record_of(attachment) {
             Some(_) => self.remove(&claim, ROW_TIMEOUT),
             None => Ok(()),
         }
@@ -200,6 +223,7 @@ impl Attachments {
         &self,
         attachment: &Attachment,
         expected: &[IpAddr],
+        host_ports: &[HostPort],
         netns: &OwnedFd,
     ) -> Result<(), Error> {
         let broken = |reason: String| {
@@ -208,10 +232,11 @@ impl Attachments {
         };
         let claim = self.claim(attachment)?;
         let link = claim.link();
-        let addresses = self.addresses_of(attachment).ok_or_else(|| {
+        let record = self.record_of(attachment).ok_or_else(|| {
             let msg = format!("{attachment} is not attached");
             Error::new(Code::UNKNOWN_CONTAINER, msg)
         })?;
+        let addresses = record.addresses;
         // A later plugin may have added addresses, so `expected` may have more.
         if let Some(address) = addresses.iter().find(|ours| !expected.contains(ours)) {
             return Err(broken(format!("prevResult lacks its address {address}")));
@@ -220,10 +245,12 @@ impl Attachments {
             return Err(broken(format!("its link {link} is gone")));
         }
         // The write comes first: a runtime takes a failed CHECK as final, so mend what can be.
-        self.write(row(link, addresses, None), ROW_TIMEOUT)?;
+        self.write(row(link, &record, None), ROW_TIMEOUT)?;
         self.observer
             .check_pod(link, &addresses, &sandbox(attachment, netns))
-            .map_err(|error| broken(WriteError::from(error).to_string()))
+            .map_err(|error| broken(WriteError::from(error).to_string()))?;
+        let port = self.broken_host_port(&record, host_ports)?;
+        port.map_or(Ok(()), |reason| Err(broken(reason)))
     }
 
     fn gc(&self, network: &str, valid: &[Attachment]) -> Result<(), Error> {
@@ -247,14 +274,26 @@ impl Attachments {
     }
 
     /// Returns a record that is in the file.
-    fn allocate(&self, owner: &Owner, cidrs: DualStack<PodCidr>) -> Result<Record, Error> {
+    fn allocate(
+        &self,
+        owner: &Owner,
+        cidrs: DualStack<PodCidr>,
+        host_ports: &[HostPort],
+    ) -> Result<Record, Error> {
         let advice = self.policy.address_advice(owner.pod.as_ref());
         let own = lock(&self.ledger).own_holders(owner, advice.own);
         self.reclaim(own)?;
+        let host_ports = host_ports::of_families(host_ports, |family| cidrs.get(family).is_some());
+        self.make_way(owner, advice.own, &host_ports)?;
         let attempt = || {
             let mut ledger = lock(&self.ledger);
             let mut changed = ledger.clone();
-            let record = changed.allocate(owner, cidrs, &advice).map_err(refused)?;
+            let mut record = changed.allocate(owner, cidrs, &advice).map_err(refused)?;
+            let link = link_of(&owner.attachment);
+            changed
+                .assign_host_ports(link, &host_ports)
+                .map_err(refused)?;
+            record.host_ports.clone_from(&host_ports);
             self.store.save(&changed).map_err(|error| {
                 Error::new(Code::IO, "cannot record the Pod's addresses")
                     .because(WriteError::from(error))
@@ -292,6 +331,9 @@ impl Attachments {
     /// Carries on past failures, and reports the first.
     fn remove_all(&self, claims: Vec<Claim<'_>>) -> Result<(), Error> {
         // Queued together, they go in one pass; and a stalled loop costs one timeout, not one each.
+        claims
+            .iter()
+            .for_each(|claim| self.announce(claim.link(), None));
         let removals = claims.iter().map(|claim| Update::Pod(claim.link(), None));
         self.rows.update(removals);
         let deadline = Instant::now() + 2 * ROW_TIMEOUT;
@@ -306,6 +348,7 @@ impl Attachments {
     /// Withdraws the row, and only then frees the addresses.
     fn remove(&self, claim: &Claim<'_>, timeout: Duration) -> Result<(), Error> {
         let link = claim.link();
+        self.announce(link, None);
         self.write(Update::Pod(link, None), timeout)?;
         self.policy.detach(link);
         lock(&self.namespaces).remove(&link);
@@ -326,14 +369,28 @@ impl Attachments {
         written.map_err(|error| unwritten(row, error))
     }
 
-    fn addresses_of(&self, attachment: &Attachment) -> Option<DualStack<IpAddr>> {
-        Some(lock(&self.ledger).find(attachment)?.addresses)
+    fn announce(&self, link: PodLink, record: Option<&Record>) {
+        if let Some(follower) = &self.follower {
+            let now = record.map(|record| Running {
+                occupant: record.occupant(),
+                host_ports: record.host_ports.clone(),
+            });
+            // The follower ends only with the process.
+            let _ = follower.send(SandboxChange { link, now });
+        }
+    }
+
+    fn record_of(&self, attachment: &Attachment) -> Option<Record> {
+        lock(&self.ledger).find(attachment).cloned()
     }
 
     fn claim(&self, attachment: &Attachment) -> Result<Claim<'_>, Error> {
-        let claim = self.claims.take(link_of(attachment), CLAIM_TIMEOUT);
-        claim.ok_or_else(|| {
-            let msg = format!("an earlier operation on {attachment} has not finished");
+        self.claim_link(link_of(attachment), attachment)
+    }
+
+    fn claim_link(&self, link: PodLink, name: impl Display) -> Result<Claim<'_>, Error> {
+        self.claims.take(link, CLAIM_TIMEOUT).ok_or_else(|| {
+            let msg = format!("an earlier operation on {name} has not finished");
             Error::new(Code::TRY_AGAIN_LATER, msg)
         })
     }
@@ -388,15 +445,13 @@ fn save_if_possible(store: &Store, ledger: &Ledger) {
     }
 }
 
-fn row(link: PodLink, addresses: DualStack<IpAddr>, sandbox: Option<Sandbox>) -> Update {
-    Update::Pod(
-        link,
-        Some(Pod {
-            addresses,
-            sandbox,
-            host_ports: Vec::new(),
-        }),
-    )
+fn row(link: PodLink, record: &Record, sandbox: Option<Sandbox>) -> Update {
+    let pod = Pod {
+        addresses: record.addresses,
+        sandbox,
+        host_ports: record.host_ports.clone(),
+    };
+    Update::Pod(link, Some(pod))
 }
 
 fn sandbox(attachment: &Attachment, netns: &OwnedFd) -> Sandbox {
@@ -443,6 +498,7 @@ fn refused(refusal: Refusal) -> Error {
     let code = match refusal {
         Refusal::Full(_) | Refusal::Barred(_) => Code::RANGE_FULL,
         Refusal::Taken(_) => Code::ALREADY_ATTACHED,
+        Refusal::PortInUse { .. } => Code::PORT_IN_USE,
     };
     Error::new(code, refusal.to_string())
 }
