@@ -22,6 +22,10 @@ pub enum Error {
     Process(#[source] io::Error),
     #[error("the {0} thread stopped")]
     Stopped(&'static str),
+    #[error("cannot raise the limit of open files")]
+    OpenFiles(#[source] io::Error),
+    #[error(transparent)]
+    StateFile(#[from] crate::state_file::Error),
     #[error(transparent)]
     Cni(#[from] crate::cni::Error),
     #[error(transparent)]

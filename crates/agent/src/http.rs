@@ -1,4 +1,4 @@
-//! The agent's HTTP port: `/livez`, `/readyz` and `/metrics`.
+//! The agent's HTTP port: `/livez`, `/readyz` and `/metrics`. The health ports are served alike.
 
 use std::convert::Infallible;
 use std::io;
@@ -6,27 +6,32 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use futures::stream::{FuturesUnordered, StreamExt};
 use http_body_util::Full;
-use hyper::body::Bytes;
+use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Response, StatusCode};
+use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use seine_model::WriteError;
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 
 use crate::readiness::Readiness;
 use crate::reconcile::Rows;
-use crate::{Error, egress, metrics, policy};
+use crate::{Error, egress, metrics, node_port_local, policy, proxy};
 
 /// From other hosts and from Pods. They cannot crowd out the kubelet's probes, which use loopback.
 const REMOTE_CONNECTIONS: usize = 64;
 const ALL_CONNECTIONS: usize = 2 * REMOTE_CONNECTIONS;
+const BACKLOG: i32 = 1024;
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(10);
 const REQUEST_BYTES: usize = 16 * 1024;
+
+pub type Answer = Response<Full<Bytes>>;
 
 pub struct Routes {
     pub readiness: Readiness,
@@ -34,28 +39,32 @@ pub struct Routes {
     pub metrics: Option<Rows>,
     pub policy: Arc<policy::Feature>,
     pub egress: egress::Gauges,
+    pub health_ports: Option<watch::Receiver<proxy::Figures>>,
+    pub local_ports: Option<watch::Receiver<node_port_local::Figures>>,
 }
 
-/// Listens on every address, of both families where the kernel has IPv6.
 pub fn listen(port: u16) -> Result<TcpListener, Error> {
-    let open = || -> io::Result<TcpListener> {
-        let (socket, address) = match Socket::new(Domain::IPV6, Type::STREAM, None) {
-            Ok(socket) => {
-                socket.set_only_v6(false)?;
-                (socket, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))
-            }
-            Err(_) => (
-                Socket::new(Domain::IPV4, Type::STREAM, None)?,
-                (Ipv4Addr::UNSPECIFIED, port).into(),
-            ),
-        };
-        socket.set_reuse_address(true)?;
-        socket.set_nonblocking(true)?;
-        socket.bind(&address.into())?;
-        socket.listen(ALL_CONNECTIONS as i32)?;
-        TcpListener::from_std(socket.into())
+    bind((Ipv6Addr::UNSPECIFIED, port).into()).map_err(|source| Error::Listen { port, source })
+}
+
+/// Either unspecified address means every address, of both families where the kernel has IPv6.
+pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let open = |address: SocketAddr| {
+        Socket::new(Domain::for_address(address), Type::STREAM, None).map(|it| (it, address))
     };
-    open().map_err(|source| Error::Listen { port, source })
+    let (socket, address) = match address.ip().is_unspecified() {
+        true => open((Ipv6Addr::UNSPECIFIED, address.port()).into())
+            .or_else(|_| open((Ipv4Addr::UNSPECIFIED, address.port()).into()))?,
+        false => open(address)?,
+    };
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
 }
 
 pub async fn serve(listener: TcpListener, routes: Routes) -> Infallible {
@@ -67,7 +76,7 @@ pub async fn serve(listener: TcpListener, routes: Routes) -> Infallible {
                 Ok((stream, peer)) => {
                     let local = peer.ip().to_canonical().is_loopback();
                     if connections.len() < if local { ALL_CONNECTIONS } else { REMOTE_CONNECTIONS } {
-                        connections.push(routes.answer(stream));
+                        connections.push(answer(stream, |path| routes.respond(path)));
                     }
                 }
                 Err(error) => {
@@ -79,21 +88,24 @@ pub async fn serve(listener: TcpListener, routes: Routes) -> Infallible {
     }
 }
 
-impl Routes {
-    async fn answer(&self, stream: TcpStream) {
-        let service = service_fn(|request| async move {
-            Ok::<_, Infallible>(self.respond(request.uri().path()).await)
-        });
-        let connection = http1::Builder::new()
-            .keep_alive(false)
-            .max_buf_size(REQUEST_BYTES)
-            .serve_connection(TokioIo::new(stream), service);
-        // A client that is slow or speaks nonsense is not the agent's failure.
-        let _ = tokio::time::timeout(CONNECTION_LIFETIME, connection).await;
-    }
+/// Answers one request, by its path.
+pub async fn answer<F: Future<Output = Answer>>(stream: TcpStream, respond: impl Fn(String) -> F) {
+    let service = service_fn(move |request: Request<Incoming>| {
+        respond(request.uri().path().to_owned()).map(Ok::<_, Infallible>)
+    });
+    let connection = http1::Builder::new()
+        .keep_alive(false)
+        .half_close(true)
+        .title_case_headers(true)
+        .max_buf_size(REQUEST_BYTES)
+        .serve_connection(TokioIo::new(stream), service);
+    // A client that is slow or speaks nonsense is not the agent's failure.
+    let _ = tokio::time::timeout(CONNECTION_LIFETIME, connection).await;
+}
 
-    async fn respond(&self, path: &str) -> Response<Full<Bytes>> {
-        match (path, &self.metrics) {
+impl Routes {
+    async fn respond(&self, path: String) -> Answer {
+        match (path.as_str(), &self.metrics) {
             ("/livez", _) => text(StatusCode::OK, "ok\n"),
             ("/readyz", _) => match self.readiness.waiting_for().as_slice() {
                 [] => text(StatusCode::OK, "ok\n"),
@@ -119,15 +131,17 @@ async fn scrape(rows: &Rows, routes: &Routes) -> Result<String, WriteError> {
         progress,
         policy: routes.policy.figures(),
         egress: routes.egress.figures(),
+        health_ports: routes.health_ports.as_ref().map(|it| *it.borrow()),
+        local_ports: routes.local_ports.as_ref().map(|it| *it.borrow()),
     }
     .render()?)
 }
 
-fn text(status: StatusCode, body: impl Into<Bytes>) -> Response<Full<Bytes>> {
+pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Answer {
     response(status, "text/plain; charset=utf-8", body.into())
 }
 
-fn response(status: StatusCode, content_type: &'static str, body: Bytes) -> Response<Full<Bytes>> {
+pub fn response(status: StatusCode, content_type: &'static str, body: Bytes) -> Answer {
     let mut response = Response::new(Full::new(body));
     *response.status_mut() = status;
     response

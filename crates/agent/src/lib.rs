@@ -8,6 +8,7 @@ mod file;
 mod http;
 mod link;
 mod metrics;
+mod node_port_local;
 mod peers;
 mod policy;
 mod proxy;
@@ -15,6 +16,8 @@ pub mod query;
 mod readiness;
 mod reconcile;
 mod saved;
+mod service_progress;
+mod state_file;
 
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
@@ -25,9 +28,8 @@ use std::time::Duration;
 use seine_api::config::{AgentConfig, DatapathConfig};
 use seine_datapath::{ConnectionLimits, Datapath, Events};
 use seine_host::{Host, Monitor, Observer};
-use seine_model::Kind;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 
 pub use crate::error::Error;
 use crate::readiness::Readiness;
@@ -96,14 +98,27 @@ async fn serve(
 
     // First, because it stops a second agent on this Node before that touches the kernel. It
     // also names every link to policy, before that can have a view and call its rows complete.
+    let (follower, sandboxes) = mpsc::unbounded_channel();
     let cni = cni::Options {
         socket: seine_api::cni::SOCKET.into(),
         state_dir: options.state_dir.clone(),
+        follower: config.node_port_local.map(|_| follower),
     };
     cni::start(&cni, rows.clone(), policy.clone(), observer.clone())?;
     cni::install_binary(&options.cni_bin_dir)?;
     let listener = http::listen(config.api_port)?;
     let queries = query::server::listen(Path::new(query::SOCKET))?;
+
+    let proxy = proxy::Feature::new(options, &rows, &observer)?;
+    let health_ports = proxy.as_ref().and_then(proxy::Feature::figures);
+    let ports = node_port_local::Feature::start(options, sandboxes, &rows, &observer)?;
+    let local_ports = ports.as_ref().map(node_port_local::Feature::figures);
+    let ports = async {
+        match ports {
+            Some(ports) => ports.run(client.clone(), &options.node_name).await,
+            None => std::future::pending().await,
+        }
+    };
 
     let (links_changed, link_changes) = watch::channel(());
     let (addresses_changed, address_changes) = watch::channel(());
@@ -122,7 +137,7 @@ async fn serve(
     let shared = egress::Shared {
         nodes: nodes.subscribe(),
         left_services: left.subscribe(),
-        address_changes,
+        address_changes: address_changes.clone(),
     };
     let egress = egress::Feature::start(options, &rows, &observer)?;
     let gauges = egress.as_ref().map(egress::Feature::gauges);
@@ -143,28 +158,18 @@ async fn serve(
         location: located,
         nodes: config.egress.is_some().then_some(nodes),
     };
+    let shared = proxy::Shared {
+        location,
+        address_changes,
+        left,
+    };
     let proxy = async {
-        match &config.proxy {
-            Some(proxy) => {
-                proxy::run(
-                    client.clone(),
-                    proxy,
-                    &options.node_name,
-                    location,
-                    left,
-                    &rows,
-                )
-                .await
-            }
-            None => {
-                // No Service is wanted, which removes those of an agent that had the proxy on.
-                rows.in_sync(Kind::Service);
-                std::future::pending().await
-            }
+        match proxy {
+            Some(proxy) => proxy.run(client.clone(), shared).await,
+            None => std::future::pending().await,
         }
     };
 
-    rows.in_sync(Kind::LocalPort);
     let readiness = Readiness::new(rows.progress(), policy.clone(), gauges.clone());
     let install = async {
         readiness.caught_up().await;
@@ -178,6 +183,8 @@ async fn serve(
         metrics: config.metrics.then(|| rows.clone()),
         policy: policy.clone(),
         egress: gauges,
+        health_ports,
+        local_ports,
     };
 
     tokio::select! {
@@ -188,6 +195,7 @@ async fn serve(
         never = peers.run(client.clone(), link_changes) => match never {},
         result = run_policy(options, client.clone(), policy, events) => result,
         never = proxy => match never {},
+        never = ports => match never {},
         never = query::server::serve(queries, policy) => match never {},
         never = http::serve(listener, routes) => match never {},
     }

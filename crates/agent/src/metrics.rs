@@ -24,6 +24,10 @@ pub struct Snapshot {
     pub policy: Figures,
     /// `None` where Egress is off.
     pub egress: Option<egress::Figures>,
+    /// `None` where no health checks are answered.
+    pub health_ports: Option<crate::proxy::Figures>,
+    /// `None` where NodePortLocal is off.
+    pub local_ports: Option<crate::node_port_local::Figures>,
 }
 
 impl Snapshot {
@@ -77,6 +81,14 @@ impl Snapshot {
             let sent = ConstCounter::new(egress.datagrams.sent);
             seine.register("gossip_sent", "Datagrams sent", sent);
         }
+        if let Some(figures) = self.local_ports {
+            let help = "Ports of NodePortLocal's range that Pods hold";
+            let held = ConstGauge::new(figures.ports as i64);
+            seine.register("node_port_local_ports", help, held);
+            let help = "Pods' ports for which NodePortLocal has no port of the Node";
+            let lacking = ConstGauge::new(figures.lacking as i64);
+            seine.register("node_port_local_ports_lacking", help, lacking);
+        }
         seine.register_collector(Box::new(self));
         let mut page = String::new();
         text::encode(&mut page, &registry)?;
@@ -109,6 +121,13 @@ impl Collector for Snapshot {
             let refused = refused.map(|(reason, count)| (reason, ConstCounter::new(count)));
             let help = "Datagrams that changed nothing.";
             family(out, "gossip_refused", help, "reason", refused)?;
+        }
+
+        if let Some(ports) = self.health_ports {
+            let ports = [("open", ports.open), ("blocked", ports.blocked)].into_iter();
+            let ports = ports.map(|(state, count)| (state, ConstGauge::new(count as i64)));
+            let help = "Ports for load balancers' health checks.";
+            family(out, "health_ports", help, "state", ports)?;
         }
 
         let tables = |figure: fn(&TableUse) -> u32| {

@@ -10,12 +10,14 @@ use std::time::{Duration, Instant};
 use seine_datapath::{Counters, Datapath};
 use seine_host::Host;
 use seine_model::{
-    EgressIp, Failure, Kind, NodeNetwork, Outcome, Progress, Reconciler, RowKey, Update,
-    WriteError, Writers,
+    EgressIp, Failure, Frontend, Kind, NodeNetwork, Outcome, PodPort, Progress, Reconciler, RowKey,
+    Update, WriteError, Writers,
 };
+use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{oneshot, watch};
 
 use crate::Error;
+use crate::service_progress::{self, Receipt, ServiceProgress};
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(5);
 /// A Node that cannot be set up at all, say for lack of a kernel module, is better shown as a
@@ -74,12 +76,23 @@ pub struct EgressOutcome {
 
 type EgressObserver = Box<dyn FnMut(EgressOutcome) + Send>;
 
+/// An attempt to write a row of NodePortLocal.
+pub struct LocalPortOutcome {
+    pub port: Frontend,
+    /// As it was tried. A later one may be on its way.
+    pub row: Option<PodPort>,
+    pub written: bool,
+}
+
 enum Message {
+    FollowLocalPorts(UnboundedSender<LocalPortOutcome>),
+    Rewrite(Vec<Update>),
     FollowEgress(EgressObserver),
     Update(Vec<Update>),
     Policy(Transaction),
     Expire,
     Write(Update, Written),
+    Receipt(service_progress::Request),
     InSync(Kind),
     Resync(Kind),
     Counters(Reader),
@@ -99,12 +112,14 @@ pub struct Rows {
     messages: mpsc::Sender<Message>,
     node: watch::Receiver<Option<NodeNetwork>>,
     progress: watch::Receiver<AllProgress>,
+    services_settled: watch::Receiver<Option<Instant>>,
 }
 
 pub struct Inbox {
     messages: mpsc::Receiver<Message>,
     node: watch::Sender<Option<NodeNetwork>>,
     progress: watch::Sender<AllProgress>,
+    services: ServiceProgress,
 }
 
 pub fn channel() -> (Rows, Inbox) {
@@ -113,12 +128,14 @@ pub fn channel() -> (Rows, Inbox) {
         messages: receiver,
         node: watch::Sender::default(),
         progress: watch::Sender::default(),
+        services: ServiceProgress::default(),
     };
     (
         Rows {
             messages: sender,
             node: inbox.node.subscribe(),
             progress: inbox.progress.subscribe(),
+            services_settled: inbox.services.settled(),
         },
         inbox,
     )
@@ -143,6 +160,18 @@ impl Rows {
         self.send(Message::FollowEgress(Box::new(observer)));
     }
 
+    pub fn follow_local_ports(&self, follower: UnboundedSender<LocalPortOutcome>) {
+        self.send(Message::FollowLocalPorts(follower));
+    }
+
+    /// As [`Self::update`], but each row is tried, and so has an outcome, even if it is right already.
+    pub fn rewrite(&self, updates: impl IntoIterator<Item = Update>) {
+        let updates = Vec::from_iter(updates);
+        if !updates.is_empty() {
+            self.send(Message::Rewrite(updates));
+        }
+    }
+
     /// Updates a row and blocks until it is in the kernel. One that fails stays wanted.
     pub fn write(&self, update: Update, timeout: Duration) -> Result<(), RowError> {
         let (written, outcome) = mpsc::channel();
@@ -151,6 +180,18 @@ impl Rows {
             .recv_timeout(timeout)
             .map_err(|_| RowError::TimedOut)?
             .map_err(RowError::Failed)
+    }
+
+    /// For these Service rows as they have been sent so far.
+    pub fn receipt(&self, rows: Vec<Frontend>) -> Receipt {
+        let (request, receipt) = service_progress::request(rows);
+        self.send(Message::Receipt(request));
+        receipt
+    }
+
+    /// See [`ServiceProgress::settled`].
+    pub fn services_settled(&self) -> watch::Receiver<Option<Instant>> {
+        self.services_settled.clone()
     }
 
     /// Declares that every wanted row of this kind has been sent.
@@ -203,6 +244,7 @@ pub struct Loop {
     enforcement: Enforcement,
     observer: Box<dyn FnMut(Enforcement) + Send>,
     egress_observer: Option<EgressObserver>,
+    port_follower: Option<UnboundedSender<LocalPortOutcome>>,
 }
 
 impl Loop {
@@ -225,6 +267,7 @@ impl Loop {
             enforcement: Enforcement::default(),
             observer: Box::new(observer),
             egress_observer: None,
+            port_follower: None,
         }
     }
 
@@ -234,10 +277,11 @@ impl Loop {
             self.receive(due.map_or(self.next_expiry, |due| due.min(self.next_expiry)))?;
 
             let mut writers = Writers {
-                host: &mut self.host,
+                host: &mut self.inbox.services.watching(&mut self.host),
                 datapath: self.datapath.as_mut(),
             };
             let mut outcomes = self.reconciler.pass(&mut writers, Instant::now());
+            (self.inbox.services).after_pass(&self.reconciler, Instant::now());
             self.report_enforcement();
             // A refused transaction fails all its rows for one reason, which is worth one line.
             outcomes.dedup_by(|a, b| policy_error(a).is_some_and(|a| Some(a) == policy_error(b)));
@@ -305,6 +349,13 @@ impl Loop {
                     self.reconciler.write_piecemeal(Kind::Egress);
                     self.egress_observer = Some(observer);
                 }
+                Message::FollowLocalPorts(follower) => self.port_follower = Some(follower),
+                Message::Rewrite(updates) => {
+                    for update in updates {
+                        self.reconciler.rewrite(update.key());
+                        self.reconciler.update(update);
+                    }
+                }
                 Message::Expire => self.next_expiry = Instant::now(),
                 Message::Write(update, written) => {
                     let row = update.key();
@@ -312,6 +363,7 @@ impl Loop {
                     self.reconciler.rewrite(row);
                     self.waiting.entry(row).or_default().push(written);
                 }
+                Message::Receipt(request) => self.inbox.services.add(request),
                 Message::InSync(kind) => self.reconciler.mark_in_sync(kind),
                 Message::Resync(kind) => self.reconciler.resync(kind),
                 Message::Counters(reader) => self.readers.push(reader),
@@ -375,6 +427,14 @@ impl Loop {
                 address,
                 row: self.reconciler.state().egress_ips.get(&address).cloned(),
                 result: result.clone(),
+            });
+        }
+        if let (RowKey::LocalPort(port), Some(follower)) = (row, &self.port_follower) {
+            // The follower ends only with the process.
+            let _ = follower.send(LocalPortOutcome {
+                port,
+                row: self.reconciler.state().local_ports.get(&port).copied(),
+                written: result.is_ok(),
             });
         }
         let result = result.map_err(|(error, _)| error);

@@ -1,0 +1,122 @@
+//! The Pod annotation that load balancers read, byte for byte as Antrea writes it.
+
+use std::net::IpAddr;
+
+use seine_model::{Family, Frontend, HostPort, Protocol};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub const KEY: &str = "nodeportlocal.antrea.io";
+
+/// One way to a Pod's port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub pod_port: u16,
+    pub node_ip: IpAddr,
+    pub node_port: u16,
+    pub protocol: Protocol,
+}
+
+/// The order of the fields is Antrea's.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Json {
+    pod_port: u16,
+    #[serde(rename = "nodeIP")]
+    node_ip: IpAddr,
+    node_port: u16,
+    protocol: String,
+    /// Antrea wrote none before it had IPv6.
+    #[serde(with = "FamilyName", default = "ipv4")]
+    ip_family: Family,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Family")]
+pub enum FamilyName {
+    #[serde(rename = "IPv4")]
+    V4,
+    #[serde(rename = "IPv6")]
+    V6,
+}
+
+fn ipv4() -> Family {
+    Family::V4
+}
+
+/// `None` for no entries: the Pod then has no annotation at all.
+pub fn render(mut entries: Vec<Entry>) -> Option<String> {
+    if entries.is_empty() {
+        return None;
+    }
+    entries.sort_by_key(|it| (it.node_port, Family::of(it.node_ip), it.protocol));
+    let json = entries.into_iter().map(|entry| Json {
+        pod_port: entry.pod_port,
+        node_ip: entry.node_ip,
+        node_port: entry.node_port,
+        protocol: entry.protocol.name().to_ascii_lowercase(),
+        ip_family: Family::of(entry.node_ip),
+    });
+    serde_json::to_string(&Vec::from_iter(json)).ok()
+}
+
+/// The ports that `text` names. Anyone who can edit the Pod may have written it.
+pub fn ports(text: &str) -> Vec<HostPort> {
+    let entries: Vec<Value> = serde_json::from_str(text).unwrap_or_default();
+    let port = |entry| {
+        let entry: Json = serde_json::from_value(entry).ok()?;
+        let protocol = Protocol::from_name(&entry.protocol.to_ascii_uppercase())?;
+        Some(HostPort {
+            frontend: Frontend::on_node(entry.ip_family, entry.node_port, protocol),
+            port: entry.pod_port,
+        })
+    };
+    entries.into_iter().filter_map(port).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn named(text: &str) -> Vec<String> {
+        let ports = ports(text).into_iter();
+        Vec::from_iter(ports.map(|it| format!("{} {}", it.frontend, it.port)))
+    }
+
+    #[test]
+    fn the_text_is_antreas_and_is_ordered_by_node_port_then_family() {
+        let entry = |node_ip: &str, node_port, protocol| Entry {
+            pod_port: 8080,
+            node_ip: node_ip.parse().unwrap(),
+            node_port,
+            protocol,
+        };
+        let text = render(vec![
+            entry("198.18.0.1", 61001, Protocol::Tcp),
+            entry("fd5e::1", 61000, Protocol::Tcp),
+            entry("198.18.0.1", 61000, Protocol::Udp),
+        ]);
+        let expected = concat!(
+            r#"[{"podPort":8080,"nodeIP":"198.18.0.1","nodePort":61000,"protocol":"udp","ipFamily":"IPv4"},"#,
+            r#"{"podPort":8080,"nodeIP":"fd5e::1","nodePort":61000,"protocol":"tcp","ipFamily":"IPv6"},"#,
+            r#"{"podPort":8080,"nodeIP":"198.18.0.1","nodePort":61001,"protocol":"tcp","ipFamily":"IPv4"}]"#,
+        );
+        assert_eq!(text.as_deref(), Some(expected));
+        assert_eq!(named(expected)[1], "[::]:61000/TCP 8080");
+        assert_eq!(render(Vec::new()), None);
+    }
+
+    #[test]
+    fn an_older_entry_is_read_and_a_bad_one_is_passed_over() {
+        let text = r#"[
+            {"podPort":80,"nodeIP":"198.18.0.1","nodePort":70000,"protocol":"tcp"},
+            {"podPort":80,"nodeIP":"198.18.0.1","nodePort":61000,"protocol":"icmp"},
+            7,
+            {"podPort":80,"nodeIP":"198.18.0.1","nodePort":61002,"protocol":"tcp","protocols":["tcp"]}
+        ]"#;
+        assert_eq!(named(text), ["0.0.0.0:61002/TCP 80"]);
+        for nonsense in ["", "{}", "[", "null"] {
+            assert!(named(nonsense).is_empty());
+        }
+    }
+}
