@@ -1,11 +1,11 @@
 //! What can go wrong, in words that tell an operator the cause.
 
 use std::fmt::Display;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use seine_model::{EgressMark, InterfaceName, PodCidr, PodLink, TunnelKind};
+use seine_model::{EgressMark, Family, Frontend, InterfaceName, PodCidr, PodLink, TunnelKind};
 
 /// Each message is whole: it includes the text of its cause.
 #[derive(Debug, thiserror::Error)]
@@ -59,6 +59,16 @@ pub enum Error {
     MarkTaken { mark: EgressMark, other: IpAddr },
     #[error("link {0} is not Ethernet, so no address can be announced or probed on it")]
     NotEthernet(InterfaceName),
+
+    #[error("endpoint {endpoint} is not of the IP family of {frontend}")]
+    OtherFamily {
+        frontend: Frontend,
+        endpoint: SocketAddr,
+    },
+    #[error("no Pod has the link {0}, so the port leads nowhere")]
+    NoPod(PodLink),
+    #[error("the Pod of link {link} has no {family} address")]
+    NoPodAddress { link: PodLink, family: Family },
 
     #[error("{0:?} is not a network namespace")]
     NotANamespace(PathBuf),

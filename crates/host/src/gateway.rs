@@ -11,6 +11,7 @@ use seine_model::{Family, NodeNetwork};
 use crate::error::Context;
 use crate::mode::Mode;
 use crate::netlink::{Address, Device, Link, Rtnetlink};
+use crate::sysctl::Sysctl;
 use crate::{Error, ethtool, links, routes};
 
 /// A veth drops what exceeds the receiving end's MTU. Size is for the switch to judge.
@@ -48,10 +49,40 @@ pub fn ensure(netlink: &mut Rtnetlink, mode: Mode, node: &NodeNetwork) -> Result
 
     let installed = routes::installed(netlink)?;
     for cidr in node.pod_cidrs.iter() {
-        let route = routes::through_gateway(cidr, gateway.index, cidr.gateway());
+        let route = routes::through_gateway(cidr.net(), gateway.index, cidr.gateway());
         if !installed.contains(&route) {
             mode.change(format_args!("the route to {cidr}"))?;
             netlink.replace_route(&route)?;
+        }
+    }
+    Ok(())
+}
+
+/// Opens the ways into the gateway that only the table makes safe, so it comes after that.
+pub fn ensure_steering(
+    netlink: &mut Rtnetlink,
+    mode: Mode,
+    node: &NodeNetwork,
+) -> Result<(), Error> {
+    let name = node.gateway.as_str();
+    // For the Node's clients of 127.0.0.1, whose packets are translated only after routing.
+    let loopback = node.pod_cidrs.get(Family::V4).is_some();
+    Sysctl::of(Family::V4, name, "route_localnet").ensure(mode, loopback.into())?;
+
+    let gateway = netlink.existing_link(name)?.index;
+    let installed = routes::installed(netlink)?;
+    for family in Family::ALL {
+        let range = routes::internal_range(family);
+        let cidr = node.pod_cidrs.get(family).filter(|_| node.proxy_all);
+        let wanted = cidr.map(|cidr| routes::through_gateway(range, gateway, cidr.gateway()));
+        let found = installed.iter().filter(|route| route.destination == range);
+        if let Some(route) = wanted.filter(|route| !installed.contains(route)) {
+            mode.change(format_args!("the route to {range}"))?;
+            netlink.replace_route(&route)?;
+        }
+        for route in found.filter(|route| wanted.is_none_or(|w| w.metric != route.metric)) {
+            mode.change(format_args!("the route to {range}"))?;
+            netlink.delete_route(route)?;
         }
     }
     Ok(())

@@ -7,11 +7,12 @@ use seine_model::{DesiredState, Failure, Kind, PodLink, RowKey, WriteError, Writ
 use crate::egress::Egress;
 use crate::firewall::{self, Nftables, Table};
 use crate::mode::Mode;
+use crate::nat::{Nat, Refusals};
 use crate::netlink::Rtnetlink;
 use crate::netns::Netns;
 use crate::{Error, forwarding, gateway, peers, pod, tunnel};
 
-/// Makes the Node's links, routes, sysctls and firewall match the Node, Peer, Egress and Pod rows.
+/// Makes the Node's links, routes, sysctls and firewall match the rows.
 #[derive(Debug)]
 pub struct Host {
     netns: Arc<Netns>,
@@ -19,6 +20,7 @@ pub struct Host {
     nftables: Nftables,
     table: Table,
     egress: Egress,
+    nat: Nat,
 }
 
 impl Host {
@@ -30,6 +32,7 @@ impl Host {
             nftables: Nftables::open()?,
             table: Table::open()?,
             egress: Egress::default(),
+            nat: Nat::default(),
         })
     }
 
@@ -56,43 +59,56 @@ impl Host {
         let known = known.filter(|(cidr, peer)| peers::admit(node, *cidr, *peer).is_ok());
         self.table.ensure(mode, node, known)?;
         forwarding::ensure(&mut self.netlink, mode, node)?;
+        gateway::ensure_steering(&mut self.netlink, mode, node)?;
+        if mode == Mode::Write {
+            self.nat
+                .follow_node(&mut self.netlink, &mut self.table, node, state)?;
+        }
         accepted
     }
 
-    fn write_pod(&mut self, state: &DesiredState, link: PodLink) -> Result<(), Error> {
-        let Some(row) = state.pods.get(&link) else {
-            return self.netlink.delete_link(&link.to_string());
-        };
-        let node = state.node.as_ref().ok_or(Error::NoNode)?;
-        pod::ensure(&mut self.netlink, &self.netns, node, link, row)
+    /// A mapping exists only while its Pod's veth does.
+    fn write_pods(&mut self, state: &DesiredState, links: &[PodLink]) -> Result<Refusals, Error> {
+        let (mut refusals, mut ready) = (Refusals::new(), Vec::new());
+        for &link in links {
+            let made = state.pods.get(&link).map_or(Ok(()), |row| {
+                let node = state.node.as_ref().ok_or(Error::NoNode)?;
+                pod::ensure(&mut self.netlink, &self.netns, node, link, row)
+            });
+            match made {
+                Ok(()) => ready.push(link),
+                Err(error) => refusals.push((RowKey::Pod(link), error)),
+            }
+        }
+        self.nat
+            .write_pods(&mut self.netlink, &mut self.table, state, &ready)?;
+        for link in ready.into_iter().filter(|l| !state.pods.contains_key(l)) {
+            let deleted = self.netlink.delete_link(&link.to_string());
+            refusals.extend(deleted.err().map(|error| (RowKey::Pod(link), error)));
+        }
+        Ok(refusals)
     }
 
     fn write(&mut self, state: &DesiredState, rows: &[RowKey]) -> Vec<Failure> {
         let mut failures = Vec::new();
-        let (mut cidrs, mut egress_ips) = (Vec::new(), Vec::new());
+        let (mut cidrs, mut egress_ips, mut links) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut services, mut ports) = (Vec::new(), Vec::new());
         for &row in rows {
-            let written = match row {
-                RowKey::Node => self.ensure_node(Mode::Write, state),
-                RowKey::Pod(link) => self.write_pod(state, link),
-                RowKey::Peer(cidr) => {
-                    cidrs.push(cidr);
-                    continue;
+            match row {
+                RowKey::Node => {
+                    let written = self.ensure_node(Mode::Write, state);
+                    failures.extend(written.err().map(|error| failure(row, &error)));
                 }
-                RowKey::EgressIp(address) => {
-                    egress_ips.push(address);
-                    continue;
-                }
+                RowKey::Peer(cidr) => cidrs.push(cidr),
+                RowKey::EgressIp(address) => egress_ips.push(address),
+                RowKey::Pod(link) => links.push(link),
+                RowKey::NodePortAddress(_) | RowKey::Service(_) => services.push(row),
+                RowKey::LocalPort(frontend) => ports.push(frontend),
                 RowKey::Exemption(_)
                 | RowKey::Member(_)
                 | RowKey::Policy(_)
-                | RowKey::Subject(_)
-                | RowKey::NodePortAddress(_)
-                | RowKey::LocalPort(_)
-                | RowKey::Service(_) => {
-                    continue;
-                }
-            };
-            failures.extend(written.err().map(|error| failure(row, &error)));
+                | RowKey::Subject(_) => {}
+            }
         }
         if !cidrs.is_empty() {
             let fail = |cidr, error: &Error| failure(RowKey::Peer(cidr), error);
@@ -108,6 +124,22 @@ impl Host {
             row: RowKey::EgressIp(address),
             error,
         }));
+        if !links.is_empty() {
+            let written = self.write_pods(state, &links);
+            failures.extend(batch_failures(links.into_iter().map(RowKey::Pod), written));
+        }
+        let (netlink, table) = (&mut self.netlink, &mut self.table);
+        if !services.is_empty() {
+            let written = self.nat.write_services(netlink, table, state, &services);
+            failures.extend(batch_failures(services.into_iter(), written));
+        }
+        if !ports.is_empty() {
+            let written = self.nat.write_local_ports(netlink, table, state, &ports);
+            failures.extend(batch_failures(
+                ports.into_iter().map(RowKey::LocalPort),
+                written,
+            ));
+        }
         failures
     }
 
@@ -133,10 +165,22 @@ impl Host {
             }
             Kind::Pod => {
                 let links = pod::list(&mut self.netlink)?.into_keys();
-                let rows = links.map(RowKey::Pod);
-                rows.filter(|row| !state.contains(row)).collect()
+                let unwanted = links.filter(|link| !state.pods.contains_key(link));
+                let unmapped = self
+                    .nat
+                    .resync_pods(&mut self.netlink, &mut self.table, state)?;
+                unwanted.chain(unmapped).map(RowKey::Pod).collect()
             }
-            Kind::Policy | Kind::Service | Kind::LocalPort => Vec::new(),
+            Kind::Service => self
+                .nat
+                .resync_services(&mut self.netlink, &mut self.table, state)?,
+            Kind::LocalPort => {
+                let dirty =
+                    self.nat
+                        .resync_local_ports(&mut self.netlink, &mut self.table, state)?;
+                dirty.into_iter().map(RowKey::LocalPort).collect()
+            }
+            Kind::Policy => Vec::new(),
         })
     }
 }
@@ -144,6 +188,19 @@ impl Host {
 fn failure(row: RowKey, error: &Error) -> Failure {
     let error = error.into();
     Failure { row, error }
+}
+
+fn batch_failures(
+    rows: impl Iterator<Item = RowKey>,
+    result: Result<Refusals, Error>,
+) -> Vec<Failure> {
+    match result {
+        Ok(refusals) => refusals
+            .iter()
+            .map(|(row, error)| failure(*row, error))
+            .collect(),
+        Err(error) => rows.map(|row| failure(row, &error)).collect(),
+    }
 }
 
 impl Writer for Host {

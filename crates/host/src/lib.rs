@@ -14,6 +14,7 @@ mod host;
 mod links;
 mod mode;
 mod monitor;
+mod nat;
 mod neighbours;
 mod netlink;
 mod netns;
@@ -27,7 +28,9 @@ mod tunnel;
 
 pub use egress::{FoundEgressIp, FoundLease};
 pub use error::Error;
+pub use firewall::MappingOwner;
 pub use host::Host;
 pub use monitor::{Drift, Monitor};
+pub use nat::FoundMapping;
 pub use neighbours::{Answer, Neighbours};
 pub use observer::Observer;

@@ -5,12 +5,14 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use seine_model::{DualStack, InterfaceName, PodLink, Sandbox, Transport, TransportSelector};
+use seine_model::{
+    Alias, DualStack, Frontend, InterfaceName, PodLink, Sandbox, Transport, TransportSelector,
+};
 
 use crate::firewall::Nftables;
 use crate::netlink::Rtnetlink;
 use crate::netns::Netns;
-use crate::{Error, FoundEgressIp, egress, pod, transport};
+use crate::{Error, FoundEgressIp, FoundMapping, egress, nat, pod, transport};
 
 /// Reads, and never writes. Its methods block.
 #[derive(Clone, Debug)]
@@ -44,6 +46,16 @@ impl Observer {
     /// The Egress IPs that the kernel holds or translates to. `None` if Seine has no table.
     pub fn egress(&self) -> Result<Option<BTreeMap<IpAddr, FoundEgressIp>>, Error> {
         egress::find(&mut self.netlink()?, &mut self.netns.run(Nftables::open)?)
+    }
+
+    /// The aliases to which the kernel steers Services. No two are the same.
+    pub fn aliases(&self) -> Result<BTreeMap<Frontend, Alias>, Error> {
+        nat::find_aliases(&mut self.netns.run(Nftables::open)?)
+    }
+
+    /// The hostPorts and NodePortLocal ports that the kernel translates, in ascending order.
+    pub fn port_mappings(&self) -> Result<Vec<FoundMapping>, Error> {
+        nat::find_mappings(&mut self.netns.run(Nftables::open)?)
     }
 
     /// The complete Pod links, with the addresses that they were made with.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use seine_model::{DesiredState, NodeNetwork, Peer, PodCidr};
+use seine_model::{DesiredState, Family, NodeNetwork, Peer, PodCidr};
 
 use crate::firewall::Table;
 use crate::netlink::Rtnetlink;
@@ -67,6 +67,9 @@ pub fn resync(
     let mut installed = BTreeMap::new();
     for route in routes::installed(netlink)? {
         match PodCidr::try_from(route.destination) {
+            _ if Family::ALL
+                .map(routes::internal_range)
+                .contains(&route.destination) => {}
             Ok(cidr) if is_local(node, cidr) => {}
             Ok(cidr) if route.metric == routes::to(cidr).metric => {
                 installed.insert(cidr, route);

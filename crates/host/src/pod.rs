@@ -34,6 +34,15 @@ fn recorded_addresses(link: &Link) -> Option<DualStack<IpAddr>> {
     parse_alias(link.alias.as_deref()?)
 }
 
+/// Those of one link, if it exists and is complete.
+pub fn addresses(
+    netlink: &mut Rtnetlink,
+    link: PodLink,
+) -> Result<Option<DualStack<IpAddr>>, Error> {
+    let link = netlink.link(&link.to_string())?;
+    Ok(link.as_ref().and_then(recorded_addresses))
+}
+
 /// Every Pod link, with its addresses if it is complete.
 pub fn list(
     netlink: &mut Rtnetlink,

@@ -4,13 +4,28 @@ use seine_model::wiring::{EGRESS_REPLY_MARK, FROM_NODE_MARK, UNJUDGED_MARK};
 use seine_model::{Family, NodeNetwork};
 
 use super::words::{TUNNEL_COUNTER, UNJUDGED_COUNTER, Words, words};
-use super::{egress_chains, egress_sets};
+use super::{egress_chains, egress_sets, nat_chains, source_ports};
+
+pub const MASQUERADE: &str = "node_source";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chain {
     pub name: &'static str,
-    pub hook: &'static str,
+    /// `None` for a chain that other chains go to.
+    pub hook: Option<&'static str>,
     pub rules: Vec<String>,
+}
+
+impl Chain {
+    pub fn base(name: &'static str, hook: &'static str, rules: Vec<String>) -> Self {
+        let hook = Some(hook);
+        Self { name, hook, rules }
+    }
+
+    pub fn regular(name: &'static str, rules: Vec<String>) -> Self {
+        let hook = None;
+        Self { name, hook, rules }
+    }
 }
 
 /// A chain with no rules is left out, because even an empty hook costs every packet something.
@@ -69,6 +84,8 @@ pub fn chains(node: &NodeNetwork) -> Vec<Chain> {
             format!("iifname != {gateway} oifname {gateway}"),
         ),
     ];
+    forward
+        .extend(nat_chains::steered(node).map(|family| nat_chains::clamp(node, family, "daddr")));
     if node.egress.is_some() {
         // Conntrack can outlive the datapath's entry, which must not take a late reply for a request.
         forward.push(format!(
@@ -101,9 +118,11 @@ pub fn chains(node: &NodeNetwork) -> Vec<Chain> {
             vec![format!("{unjudged} {drop_unjudged}")],
         ),
     ];
-    let chains = chains.map(|(name, hook, rules)| Chain { name, hook, rules });
+    let chains = chains.map(|(name, hook, rules)| Chain::base(name, hook, rules));
     let chains = chains
         .into_iter()
+        .chain([Chain::regular(MASQUERADE, masquerade(node))])
+        .chain(nat_chains::chains(node, &gateway))
         .chain(egress_chains::chains(node, &gateway));
     chains.filter(|c| !c.rules.is_empty()).collect()
 }
@@ -111,20 +130,25 @@ pub fn chains(node: &NodeNetwork) -> Vec<Chain> {
 /// By destination, because the hook is still told the link that was chosen before translation. By
 /// source too, because IPVS sends what it forwards through this hook.
 fn mark_own_packets(node: &NodeNetwork) -> Vec<String> {
-    let rules = node.pod_cidrs.iter().flat_map(|cidr| {
+    let pods = node.pod_cidrs.iter().map(|cidr| {
         let ip = words(cidr.family()).header;
-        let to_pods = format!("{ip} daddr {cidr} {ip} daddr != {}", cidr.gateway());
-        let others = !(FROM_NODE_MARK | UNJUDGED_MARK | EGRESS_REPLY_MARK);
+        format!("{ip} daddr {cidr} {ip} daddr != {}", cidr.gateway())
+    });
+    let aliases = nat_chains::steered(node).map(words);
+    let aliases = aliases.map(|words| format!("{} daddr {}", words.header, words.aliases));
+    let others = !(FROM_NODE_MARK | UNJUDGED_MARK | EGRESS_REPLY_MARK);
+    let rules = pods.chain(aliases).flat_map(|to| {
         [
-            format!("{to_pods} meta mark set meta mark & {others:#x}"),
-            format!("{to_pods} fib saddr type local meta mark set meta mark | {FROM_NODE_MARK:#x}"),
+            format!("{to} meta mark set meta mark & {others:#x}"),
+            format!("{to} fib saddr type local meta mark set meta mark | {FROM_NODE_MARK:#x}"),
         ]
     });
-    rules.collect()
+    let clamps = nat_chains::steered(node).map(|family| nat_chains::clamp(node, family, "daddr"));
+    rules.chain(clamps).collect()
 }
 
 fn source_nat(node: &NodeNetwork, gateway: &str) -> Vec<String> {
-    let mut rules = Vec::new();
+    let mut rules = nat_chains::masquerade_rules(node, gateway);
     for cidr in node.pod_cidrs.iter() {
         let Words {
             header: ip,
@@ -138,23 +162,23 @@ fn source_nat(node: &NodeNetwork, gateway: &str) -> Vec<String> {
             (None, Some(_)) => format!("{ip} daddr @{peer_nodes}"),
             (None, None) => continue,
         };
-        let leaving = format!("{ip} saddr {cidr} oifname != {gateway} {destination}");
-        if node.masquerade.is_some_and(|m| m.fully_random_ports) {
-            rules.push(format!("{leaving} masquerade fully-random"));
-            continue;
-        }
-        // If this source port were kept, the replies would go to the tunnel device.
-        if let Some(tunnel) = node.tunnel {
-            rules.push(format!(
-                "{leaving} udp sport {} masquerade fully-random",
-                tunnel.port
-            ));
-        }
-        rules.push(format!("{leaving} masquerade"));
+        rules.push(format!(
+            "{ip} saddr {cidr} oifname != {gateway} {destination} goto {MASQUERADE}"
+        ));
     }
-    // The kernel tracks connections, and reassembles fragments, only while some rule needs it to.
-    rules.push("ct state new accept comment \"keeps connection tracking on\"".into());
     rules
+}
+
+/// These rules also keep connection tracking on, and with it the reassembly of fragments.
+fn masquerade(node: &NodeNetwork) -> Vec<String> {
+    let fully_random = node.masquerade.is_some_and(|m| m.fully_random_ports);
+    let rules = node.pod_cidrs.iter().flat_map(|cidr| {
+        source_ports::rules(node, cidr.family(), fully_random, |ports| match ports {
+            Some(ports) => format!("masquerade to {ports}"),
+            None => "masquerade".into(),
+        })
+    });
+    rules.collect()
 }
 
 #[cfg(test)]
@@ -192,14 +216,20 @@ mod tests {
     }
 
     #[test]
-    fn with_no_tunnel_and_no_masquerade_only_connection_tracking_and_marks_are_left() {
+    fn with_no_tunnel_and_no_feature_only_marks_and_port_mappings_hook_in() {
         let chains = chains(&node(false, None));
+        let hooked = chains.iter().filter(|chain| chain.hook.is_some());
         assert_eq!(
-            Vec::from_iter(chains.iter().map(|chain| chain.name)),
-            ["source_nat", "mark_output", "mark_forward", "mark_input"]
+            Vec::from_iter(hooked.map(|chain| chain.name)),
+            [
+                "source_nat",
+                "mark_output",
+                "mark_forward",
+                "mark_input",
+                "steer_in",
+                "steer_out"
+            ]
         );
-        assert_eq!(chains[0].rules.len(), 1);
-        assert!(chains[0].rules[0].starts_with("ct state"));
     }
 
     #[test]
@@ -213,9 +243,9 @@ mod tests {
             ["udp dport 4789 ip saddr 198.18.0.11 notrack"]
         );
         assert_eq!(
-            chains[3].rules[0],
+            chains[3].rules[1],
             "ip6 saddr fd5e:1::/64 oifname != \"gw\" ip6 daddr != fd5e:1::/64 \
-             ip6 daddr != @peer_cidrs_v6 masquerade fully-random"
+             ip6 daddr != @peer_cidrs_v6 goto node_source"
         );
     }
 }

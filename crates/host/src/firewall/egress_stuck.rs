@@ -3,12 +3,10 @@
 //! A Node that is cut off keeps its addresses, while their TCP connections move on through another.
 //! They come back beyond the windows that it remembers, so conntrack finds them invalid for good.
 
-use std::net::SocketAddr;
-
-use netlink_packet_core::parse_ip;
 use seine_model::{EgressMark, Family};
 
 use super::egress_sets::zone_of_mark;
+use super::fields::Fields;
 use super::nftables::Nftables;
 use super::table::SEINE;
 use super::words::{Words, words};
@@ -35,25 +33,18 @@ pub fn rule(marked: &str, mark: &str, family: Family) -> String {
 
 pub fn read_stuck(nftables: &mut Nftables) -> Result<Vec<TcpConnection>, Error> {
     let mut stuck = Vec::new();
-    for words in Family::ALL.map(words) {
-        let elements = nftables.elements(SEINE, words.egress_stuck)?;
-        stuck.extend(elements.iter().filter_map(|element| parse(&element.key)));
+    for family in Family::ALL {
+        let elements = nftables.elements(SEINE, words(family).egress_stuck)?;
+        let keys = elements.iter().map(|e| Fields::new(family, &e.key));
+        stuck.extend(keys.filter_map(parse));
     }
     Ok(stuck)
 }
 
-fn parse(key: &[u8]) -> Option<TcpConnection> {
-    // Each part of a key is padded to four bytes.
-    let end = |bytes: &[u8]| {
-        let (address, &[high, low, _, _]) = bytes.split_last_chunk::<4>()?;
-        let port = u16::from_be_bytes([high, low]);
-        Some(SocketAddr::new(parse_ip(address).ok()?, port))
-    };
-    let (mark, ends) = key.split_first_chunk()?;
-    let (client, server) = ends.split_at(ends.len() / 2);
+fn parse(mut key: Fields<'_>) -> Option<TcpConnection> {
     Some(TcpConnection {
-        zone: zone_of_mark(EgressMark::try_from(u32::from_ne_bytes(*mark)).ok()?),
-        client: end(client)?,
-        server: end(server)?,
+        zone: zone_of_mark(EgressMark::try_from(u32::from_ne_bytes(key.word()?)).ok()?),
+        client: key.socket_address()?,
+        server: key.socket_address()?,
     })
 }

@@ -23,6 +23,7 @@ const NFTA_SET_ELEM_LIST_ELEMENTS: u16 = 3;
 const NFTA_SET_ELEM_KEY: u16 = 1;
 const NFTA_SET_ELEM_DATA: u16 = 2;
 const NFTA_SET_ELEM_FLAGS: u16 = 3;
+const NFTA_SET_ELEM_KEY_END: u16 = 10;
 const NFTA_DATA_VALUE: u16 = 1;
 const NFTA_GEN_ID: u16 = 1;
 const NFT_TABLE_F_DORMANT: u32 = 1;
@@ -57,6 +58,8 @@ pub struct Element {
     pub key: Vec<u8>,
     /// The key is the first value after an interval.
     pub ends_interval: bool,
+    /// The last key of an interval of concatenations, which is a single element.
+    pub key_end: Option<Vec<u8>>,
     /// Empty, unless it is a map's.
     pub value: Vec<u8>,
 }
@@ -116,8 +119,16 @@ impl Nftables {
 
     /// In ascending order. Empty if there is no such set.
     pub fn elements(&mut self, table: TableId, set: &str) -> Result<Vec<Element>, Error> {
-        let set = Some((NFTA_SET_ELEM_LIST_SET, set));
-        let replies = self.dump(libc::NFT_MSG_GETSETELEM, table, set)?;
+        Ok(self.set(table, set)?.unwrap_or_default())
+    }
+
+    /// As [`Self::elements`], but `None` if there is no such set.
+    pub fn set(&mut self, table: TableId, set: &str) -> Result<Option<Vec<Element>>, Error> {
+        let query = query(table, Some((NFTA_SET_ELEM_LIST_SET, set)));
+        let replies = self.0.dump(kind(libc::NFT_MSG_GETSETELEM), &query);
+        let Some(replies) = found(table, replies)? else {
+            return Ok(None);
+        };
         let mut elements: Vec<_> = replies
             .iter()
             .filter_map(|reply| attribute(reply, HEADER, NFTA_SET_ELEM_LIST_ELEMENTS))
@@ -127,7 +138,7 @@ impl Nftables {
         elements.sort();
         // A hash set that is resized during a dump repeats elements.
         elements.dedup();
-        Ok(elements)
+        Ok(Some(elements))
     }
 
     fn get(
@@ -171,6 +182,7 @@ impl Element {
         let flags = number(item, 0, NFTA_SET_ELEM_FLAGS).unwrap_or(0);
         Some(Self {
             key: data(NFTA_SET_ELEM_KEY)?.to_vec(),
+            key_end: data(NFTA_SET_ELEM_KEY_END).map(<[u8]>::to_vec),
             value: data(NFTA_SET_ELEM_DATA).unwrap_or_default().to_vec(),
             ends_interval: flags & NFT_SET_ELEM_INTERVAL_END != 0,
         })

@@ -9,11 +9,9 @@ use seine_model::Family;
 use super::chains::Chain;
 use super::egress_sets::{self, Set};
 use super::egress_stuck;
+use super::nat_sets::{self, Group, Role};
 use super::peer_sets::{Change, Elements};
-use super::words::{
-    EGRESS_COUNTER, EGRESS_REVISION, POOL_COUNTER, REVISION, TUNNEL_COUNTER, UNJUDGED_COUNTER,
-    Words, words,
-};
+use super::words::{COUNTERS, EGRESS_REVISION, REVISION, Words, words};
 
 const TABLE: &str = "inet seine";
 
@@ -41,15 +39,11 @@ impl Script {
     pub fn fill_table(&mut self, chains: &[Chain]) {
         self.line("add table", "");
         self.line("flush table", "");
-        for counter in [
-            TUNNEL_COUNTER,
-            UNJUDGED_COUNTER,
-            EGRESS_COUNTER,
-            POOL_COUNTER,
-        ] {
+        for counter in COUNTERS {
             self.line("add counter", counter);
         }
-        for set in [REVISION, EGRESS_REVISION] {
+        let digests = Group::ALL.map(Group::digest_set);
+        for set in [REVISION, EGRESS_REVISION].into_iter().chain(digests) {
             self.line("add set", format_args!("{set} {{ type mark; }}"));
         }
         for set in Set::ALL {
@@ -83,11 +77,18 @@ impl Script {
                 ),
             );
         }
-        for Chain { name, hook, rules } in chains {
+        for set in nat_sets::Set::all() {
+            let verb = format!("add {}", set.keyword());
+            self.line(&verb, format_args!("{set} {{ {}; }}", set.definition()));
+        }
+        for Chain { name, hook, .. } in chains {
+            let hook = hook.map(|hook| format!("{{ type {hook}; policy accept; }}"));
             self.line(
                 "add chain",
-                format_args!("{name} {{ type {hook}; policy accept; }}"),
+                format_args!("{name} {}", hook.unwrap_or_default()),
             );
+        }
+        for Chain { name, rules, .. } in chains {
             for rule in rules {
                 self.line("add rule", format_args!("{name} {rule}"));
             }
@@ -128,6 +129,32 @@ impl Script {
             }
         }
         self.revise(EGRESS_REVISION, revision);
+    }
+
+    pub fn flush_nat(&mut self, roles: &[Role]) {
+        for set in nat_sets::Set::of(roles) {
+            self.line(&format!("flush {}", set.keyword()), set);
+        }
+    }
+
+    pub fn change_nat(&mut self, change: &nat_sets::Change) {
+        self.nat_elements("delete element", &change.deleted);
+        self.add_nat(&change.added);
+    }
+
+    pub fn add_nat(&mut self, elements: &nat_sets::Elements) {
+        self.nat_elements("add element", elements);
+    }
+
+    pub fn set_digest(&mut self, group: Group, digest: u32) {
+        self.revise(group.digest_set(), digest);
+    }
+
+    fn nat_elements(&mut self, verb: &str, elements: &nat_sets::Elements) {
+        for set in nat_sets::Set::all() {
+            let elements = elements.iter().filter(|element| element.set() == set);
+            self.list(verb, &set.to_string(), elements);
+        }
     }
 
     fn revise(&mut self, set: &str, revision: u32) {

@@ -1,7 +1,6 @@
 //! Keeps the table `inet seine` as the Node and Peer rows want it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 
 use ipnet::IpNet;
 use netlink_packet_core::parse_ip;
@@ -10,6 +9,9 @@ use seine_model::{Family, NodeNetwork, Peer, PodCidr};
 use super::chains::{self, Chain};
 use super::egress_sets::Set;
 use super::egress_table::Record;
+use super::fields::{before, prefix};
+use super::nat_sets;
+use super::nat_table;
 use super::nftables::{Element, Layout, Nftables, TableId};
 use super::peer_sets::{Change, Elements, PeerSets};
 use super::program;
@@ -33,6 +35,8 @@ pub struct Table {
     peers_are_current: bool,
     /// Unset until the Egress sets have been read from the kernel.
     pub(super) egress: Option<Record>,
+    /// Likewise, for each of [`nat_sets::Group::ALL`].
+    pub(super) nat: [Option<nat_table::Record>; 2],
 }
 
 /// What the peer sets hold.
@@ -51,12 +55,13 @@ impl Table {
             peers: PeerSets::default(),
             peers_are_current: false,
             egress: None,
+            nat: [None, None],
         })
     }
 
     /// Keeps the peer sets' elements, because the Node row is written before peers are in sync.
     /// Only if a set is gone do the `known` peers go in, so that no rule ever sees it empty.
-    /// The Egress sets likewise keep their elements, or get back those last written.
+    /// All other sets likewise keep their elements, or get back those last written.
     pub fn ensure(
         &mut self,
         mode: Mode,
@@ -76,7 +81,8 @@ impl Table {
         let has = |set: &str| layout.sets.iter().any(|name| name == set);
         let whole = !layout.dormant
             && sets.all(|w| has(w.peer_cidrs) && has(w.peer_nodes) && has(w.egress_stuck))
-            && Set::ALL.into_iter().all(|set| has(set.name()));
+            && Set::ALL.into_iter().all(|set| has(set.name()))
+            && nat_sets::Set::all().all(|set| has(&set.to_string()));
         let refilled = whole
             && self
                 .refill(&chains, &layout)
@@ -124,6 +130,7 @@ impl Table {
         script.delete_table();
         script.fill_table(chains);
         self.restore_egress(&mut script)?;
+        self.restore_nat(&mut script)?;
         self.commit_peers(script, &peers.change_from(&Elements::default()))?;
         self.peers = peers;
         self.peers_are_current = true;
@@ -226,20 +233,9 @@ fn intervals(elements: &[Element]) -> impl Iterator<Item = Option<PodCidr>> {
         let end = later.find(|other| other.ends_interval && other.key > start.key);
         let first = parse_ip(&start.key).ok()?;
         let last = match end {
-            Some(end) => bits(parse_ip(&end.key).ok()?) - 1,
-            None => bits(IpNet::new(first, 0).ok()?.broadcast()),
+            Some(end) => before(parse_ip(&end.key).ok()?)?,
+            None => IpNet::new(first, 0).ok()?.broadcast(),
         };
-        let host_bits = u8::try_from((bits(first) ^ last).count_ones()).ok()?;
-        let length = IpNet::from(first).max_prefix_len().checked_sub(host_bits)?;
-        let net = IpNet::new(first, length).ok()?;
-        let exact = net.network() == first && bits(net.broadcast()) == last;
-        PodCidr::try_from(net).ok().filter(|_| exact)
+        PodCidr::try_from(prefix(first, last)?).ok()
     })
-}
-
-fn bits(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(address) => address.to_bits().into(),
-        IpAddr::V6(address) => address.to_bits(),
-    }
 }

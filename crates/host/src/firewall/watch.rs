@@ -8,6 +8,8 @@ use seine_model::{Family, Kind};
 use super::egress_sets::Set;
 use super::egress_stuck::read_stuck;
 use super::forward::{Backend, Forward};
+use super::nat_sets::{Group, digest};
+use super::nat_table::{read_digest, read_sets};
 use super::nftables::{Element, Layout, Nftables};
 use super::table::SEINE;
 use super::words::{EGRESS_REVISION, EGRESS_ZONES, REVISION, words};
@@ -19,6 +21,43 @@ pub struct Watch {
     generation: Option<u32>,
     seen: Snapshot,
     legacy: Vec<Forward>,
+    audits: [Audit; 2],
+}
+
+/// How many elements one poll pays for reading. Larger sets are read that much less often.
+const ELEMENTS_PER_POLL: usize = 2000;
+
+/// Compares a group of sets with the digest that Seine wrote beside them, so that its own writes,
+/// which come with every Service, are no reason to resync thousands of rows.
+#[derive(Debug, Default)]
+struct Audit {
+    /// At the last comparison.
+    generation: Option<u32>,
+    polls_to_skip: usize,
+}
+
+impl Audit {
+    fn finds_damage(
+        &mut self,
+        nftables: &mut Nftables,
+        group: Group,
+        generation: u32,
+    ) -> Result<bool, Error> {
+        if self.polls_to_skip > 0 {
+            self.polls_to_skip -= 1;
+            return Ok(false);
+        }
+        if self.generation == Some(generation) {
+            return Ok(false);
+        }
+        let stored = read_digest(nftables, group)?;
+        let found = read_sets(nftables, group.roles())?;
+        self.polls_to_skip = found.elements.len() / ELEMENTS_PER_POLL;
+        self.generation = Some(generation);
+        let differs = found.strays || digest(&found.elements) != stored;
+        // A write of ours in between has moved the generation, so there will be another look.
+        Ok(differs && read_digest(nftables, group)? == stored)
+    }
 }
 
 /// What concerns us in nftables.
@@ -38,6 +77,7 @@ impl Watch {
             generation: None,
             seen: Snapshot::default(),
             legacy: Vec::new(),
+            audits: Default::default(),
         };
         watch.poll()?;
         Ok(watch)
@@ -47,8 +87,11 @@ impl Watch {
     pub fn poll(&mut self) -> Result<Vec<Kind>, Error> {
         let legacy = self.forward(Backend::Legacy)?;
         let (mut node, mut peers, mut egress) = (legacy != self.legacy, false, false);
-        let generation = Some(self.nftables.generation()?);
-        if generation != self.generation {
+        let generation = self.nftables.generation()?;
+        let [services, mappings] = &mut self.audits;
+        let services = services.finds_damage(&mut self.nftables, Group::Services, generation)?;
+        let mappings = mappings.finds_damage(&mut self.nftables, Group::Mappings, generation)?;
+        if Some(generation) != self.generation {
             let now = self.snapshot()?;
             // A table with no rules looks the same after it was repaired and emptied again.
             node |= now.layout.rules.is_empty()
@@ -58,12 +101,15 @@ impl Watch {
             egress = now.egress != self.seen.egress;
             self.seen = now;
         }
-        self.generation = generation;
+        self.generation = Some(generation);
         self.legacy = legacy;
         let kinds = [
             node.then_some(Kind::Node),
             peers.then_some(Kind::Peer),
             egress.then_some(Kind::Egress),
+            // Repairs the mappings of NodePortLocal too.
+            mappings.then_some(Kind::Pod),
+            services.then_some(Kind::Service),
         ];
         Ok(kinds.into_iter().flatten().collect())
     }

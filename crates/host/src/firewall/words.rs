@@ -1,11 +1,29 @@
 //! The names in Seine's table, and nft's words for each IP family.
 
+use std::net::IpAddr;
+
+use ipnet::IpNet;
 use seine_model::Family;
+use seine_model::wiring::{ALIASES_V4, ALIASES_V6, TURNAROUND_V4, TURNAROUND_V6};
 
 pub const TUNNEL_COUNTER: &str = "pods_to_tunnel_port";
 pub const UNJUDGED_COUNTER: &str = "denied_by_egress_policy";
 pub const EGRESS_COUNTER: &str = "egress_untranslated";
 pub const POOL_COUNTER: &str = "egress_unsolicited";
+pub const LOOPBACK_COUNTER: &str = "gateway_to_loopback";
+pub const INTERNAL_COUNTER: &str = "internal_address_misused";
+pub const STRAY_COUNTER: &str = "service_untracked";
+pub const SOURCES_COUNTER: &str = "source_not_allowed";
+pub const COUNTERS: [&str; 8] = [
+    TUNNEL_COUNTER,
+    UNJUDGED_COUNTER,
+    EGRESS_COUNTER,
+    POOL_COUNTER,
+    LOOPBACK_COUNTER,
+    INTERNAL_COUNTER,
+    STRAY_COUNTER,
+    SOURCES_COUNTER,
+];
 /// Holds a number that each change to the peer sets replaces. By it the monitor can tell sets that
 /// were repaired and damaged again from sets that nobody touched.
 pub const REVISION: &str = "revision";
@@ -16,6 +34,12 @@ pub const EGRESS_ZONES: &str = "egress_zones";
 /// The words for one family.
 pub struct Words {
     pub header: &'static str,
+    pub header_length: u32,
+    /// The header's own field, which in IPv6 may name an extension.
+    pub protocol: &'static str,
+    pub any: &'static str,
+    pub aliases: IpNet,
+    pub turnaround: IpAddr,
     pub nfproto: &'static str,
     pub icmp: &'static str,
     pub datatype: &'static str,
@@ -32,6 +56,11 @@ pub fn words(family: Family) -> Words {
     match family {
         Family::V4 => Words {
             header: "ip",
+            header_length: 20,
+            protocol: "ip protocol",
+            any: "0.0.0.0",
+            aliases: ALIASES_V4.into(),
+            turnaround: TURNAROUND_V4.into(),
             nfproto: "ipv4",
             icmp: "icmp",
             datatype: "ipv4_addr",
@@ -45,6 +74,11 @@ pub fn words(family: Family) -> Words {
         },
         Family::V6 => Words {
             header: "ip6",
+            header_length: 40,
+            protocol: "ip6 nexthdr",
+            any: "::",
+            aliases: ALIASES_V6.into(),
+            turnaround: TURNAROUND_V6.into(),
             nfproto: "ipv6",
             icmp: "icmpv6",
             datatype: "ipv6_addr",

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use netlink_packet_core::{DefaultNla, NLA_F_NESTED, parse_ip};
 use nix::errno::Errno;
+use seine_model::Protocol;
 
 use super::{Socket, attribute, encode};
 use crate::Error;
@@ -21,6 +22,7 @@ const CTA_TUPLE_REPLY: u16 = 2;
 const CTA_STATUS: u16 = 3;
 const CTA_PROTOINFO: u16 = 4;
 const CTA_ID: u16 = 12;
+const CTA_STATUS_MASK: u16 = 26;
 const CTA_TUPLE_IP: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
 const CTA_TUPLE_ZONE: u16 = 3;
@@ -35,6 +37,7 @@ const CTA_PROTOINFO_TCP: u16 = 1;
 const CTA_PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
 const CTA_PROTOINFO_TCP_FLAGS_REPLY: u16 = 5;
 const IP_CT_TCP_FLAG_BE_LIBERAL: u8 = 0x08;
+const IPS_SEEN_REPLY: u32 = 1 << 1;
 const IPS_SRC_NAT: u32 = 1 << 4;
 const IPS_DST_NAT: u32 = 1 << 5;
 
@@ -54,7 +57,7 @@ impl Translated {
         let reply = attribute(attribute(entry, HEADER, CTA_TUPLE_REPLY)?, 0, CTA_TUPLE_IP)?;
         let source =
             attribute(reply, 0, CTA_IP_V4_DST).or_else(|| attribute(reply, 0, CTA_IP_V6_DST))?;
-        let status = u32::from_be_bytes(attribute(entry, HEADER, CTA_STATUS)?.try_into().ok()?);
+        let status = status(entry)?;
         (status & IPS_SRC_NAT != 0).then_some(Self {
             zone: u16::from_be_bytes(zone.try_into().ok()?),
             source: parse_ip(source).ok()?,
@@ -63,13 +66,81 @@ impl Translated {
     }
 }
 
-/// Walks the whole table of the calling thread's namespace.
+/// A connection of a protocol that has ports.
+#[derive(Clone, Copy, Debug)]
+pub struct Flow {
+    pub protocol: Protocol,
+    pub client: SocketAddr,
+    pub dialled: SocketAddr,
+    /// `client` after translation.
+    pub seen_as: SocketAddr,
+    /// `dialled` after translation.
+    pub server: SocketAddr,
+    pub answered: bool,
+    /// Zero, unless the original direction has a zone of its own.
+    pub zone: u16,
+}
+
+impl Flow {
+    fn parse(entry: &[u8]) -> Option<Self> {
+        let original = attribute(entry, HEADER, CTA_TUPLE_ORIG)?;
+        let protocol = attribute(attribute(original, 0, CTA_TUPLE_PROTO)?, 0, CTA_PROTO_NUM)?;
+        let protocol = Protocol::from_number(*protocol.first()?)?;
+        let [client, dialled] = ends(original)?;
+        let [server, seen_as] = ends(attribute(entry, HEADER, CTA_TUPLE_REPLY)?)?;
+        let zone = attribute(original, 0, CTA_TUPLE_ZONE).and_then(<[u8]>::first_chunk);
+        Some(Self {
+            protocol,
+            client,
+            dialled,
+            seen_as,
+            server,
+            answered: status(entry)? & IPS_SEEN_REPLY != 0,
+            zone: zone.copied().map_or(0, u16::from_be_bytes),
+        })
+    }
+}
+
+/// The source and the destination.
+fn ends(tuple: &[u8]) -> Option<[SocketAddr; 2]> {
+    let addresses = attribute(tuple, 0, CTA_TUPLE_IP)?;
+    let ports = attribute(tuple, 0, CTA_TUPLE_PROTO)?;
+    let end = |v4, v6, port| {
+        let address = attribute(addresses, 0, v4).or_else(|| attribute(addresses, 0, v6))?;
+        let port = u16::from_be_bytes(*attribute(ports, 0, port)?.first_chunk()?);
+        Some(SocketAddr::new(parse_ip(address).ok()?, port))
+    };
+    Some([
+        end(CTA_IP_V4_SRC, CTA_IP_V6_SRC, CTA_PROTO_SRC_PORT)?,
+        end(CTA_IP_V4_DST, CTA_IP_V6_DST, CTA_PROTO_DST_PORT)?,
+    ])
+}
+
+fn status(entry: &[u8]) -> Option<u32> {
+    let status = attribute(entry, HEADER, CTA_STATUS)?;
+    Some(u32::from_be_bytes(*status.first_chunk()?))
+}
+
 pub fn forget_translated(is_stale: impl Fn(Translated) -> bool) -> Result<(), Error> {
-    let mut socket = Socket::open(netlink_sys::protocols::NETLINK_NETFILTER)?;
-    let query = message(0, &[(CTA_STATUS, &IPS_SRC_NAT.to_be_bytes())]);
-    let stale = socket.dump_where(GET, &query, |entry| {
+    forget(&[(CTA_STATUS, &IPS_SRC_NAT.to_be_bytes())], |entry| {
         Translated::parse(entry).is_some_and(&is_stale)
-    });
+    })
+}
+
+pub fn forget_flows(only_unanswered: bool, is_stale: impl Fn(&Flow) -> bool) -> Result<(), Error> {
+    let unanswered = [
+        (CTA_STATUS, &[0; 4][..]),
+        (CTA_STATUS_MASK, &IPS_SEEN_REPLY.to_be_bytes()),
+    ];
+    forget(if only_unanswered { &unanswered } else { &[] }, |entry| {
+        Flow::parse(entry).is_some_and(|flow| is_stale(&flow))
+    })
+}
+
+/// Walks the whole table of the calling thread's namespace. The kernel applies `filter`.
+fn forget(filter: &[(u16, &[u8])], is_stale: impl Fn(&[u8]) -> bool) -> Result<(), Error> {
+    let mut socket = Socket::open(netlink_sys::protocols::NETLINK_NETFILTER)?;
+    let stale = socket.dump_where(GET, &message(0, filter), is_stale);
     for entry in stale.to("list the tracked connections")? {
         // A request without a tuple would empty the table. The id spares a successor of the entry.
         let [tuple, id] = [CTA_TUPLE_ORIG, CTA_ID].map(|kind| attribute(&entry, HEADER, kind));

@@ -16,7 +16,7 @@ use netlink_packet_route::AddressFamily;
 use seine_model::Family;
 
 pub use address::{Address, Lifetime};
-pub use conntrack::{TcpConnection, forget_translated, waive_windows};
+pub use conntrack::{Flow, TcpConnection, forget_flows, forget_translated, waive_windows};
 pub use link::{Device, Link};
 pub use route::{NextHop, Route};
 pub use socket::{Fault, Socket, attribute, attributes, encode, messages};

@@ -147,7 +147,7 @@ fn a_damaged_table_is_rebuilt_with_its_peers_by_the_node_row_alone() {
         )
     };
     let before = snapshot(&node);
-    let handle = "$(nft -a list chain inet seine source_nat | awk '/masq/ {print $NF; exit}')";
+    let handle = "$(nft -a list chain inet seine source_nat | awk '/goto/ {print $NF; exit}')";
     for damage in [
         "nft delete table inet seine",
         "nft flush ruleset",

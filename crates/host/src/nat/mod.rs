@@ -1,0 +1,209 @@
+//! Destination NAT: Services steered into the gateway, and the Node's ports mapped to Pods.
+
+mod mappings;
+mod services;
+mod stale;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use seine_model::{DesiredState, Frontend, NodeNetwork, PodLink, RowKey};
+
+pub use mappings::{FoundMapping, find as find_mappings};
+pub use services::find as find_aliases;
+
+use self::mappings::Mappings;
+use self::stale::{Doubts, Translations};
+use crate::egress::is_pool_address;
+use crate::firewall::{Change, Elements, Group, Table};
+use crate::netlink::{Rtnetlink, forget_flows};
+use crate::{Error, pod};
+
+/// Rows that failed by themselves. An outer error fails all of a batch.
+pub type Refusals = Vec<(RowKey, Error)>;
+
+#[derive(Debug, Default)]
+pub struct Nat {
+    /// NodePortLocal's rows have been asked for, so they are in sync.
+    knows_local_ports: bool,
+    /// Beyond what the table says that it has touched.
+    doubts: Doubts,
+}
+
+impl Nat {
+    /// Follows a write of the Node row. The rules may have been missing, or an agent may have died
+    /// before it deleted connections, so all are judged.
+    pub fn follow_node(
+        &mut self,
+        netlink: &mut Rtnetlink,
+        table: &mut Table,
+        node: &NodeNetwork,
+        state: &DesiredState,
+    ) -> Result<(), Error> {
+        let in_use = table.nat_groups()?.iter().any(|held| !held.is_empty());
+        self.doubts.everything |= in_use || node.proxy_all || !table.retired()?.is_empty();
+        // The rows of a feature that is off may never come to be in sync.
+        if !node.proxy_all {
+            let change = Change::between(table.nat(Group::Services)?, &Elements::new());
+            table.write_nat(Group::Services, change)?;
+        }
+        if node.local_port_range.is_none() && state.local_ports.is_empty() {
+            edit_mappings(table, Mappings::close_local_ports)?;
+        }
+        self.sweep(netlink, table, state);
+        Ok(())
+    }
+
+    /// For Service and NodePortAddress rows.
+    pub fn write_services(
+        &mut self,
+        netlink: &mut Rtnetlink,
+        table: &mut Table,
+        state: &DesiredState,
+        rows: &[RowKey],
+    ) -> Result<Refusals, Error> {
+        let (change, refusals) = services::plan(table.nat(Group::Services)?, state, rows);
+        table.write_nat(Group::Services, change)?;
+        self.sweep(netlink, table, state);
+        Ok(refusals)
+    }
+
+    pub fn resync_services(
+        &mut self,
+        netlink: &mut Rtnetlink,
+        table: &mut Table,
+        state: &DesiredState,
+    ) -> Result<Vec<RowKey>, Error> {
+        table.repair_nat(Group::Services)?;
+        self.sweep(netlink, table, state);
+        Ok(services::dirty(table.nat(Group::Services)?, state))
+    }
+
+    /// Comes after new veths are made, and before old ones are deleted.
+    pub fn write_pods(
+        &mut self,
+        netlink: &mut Rtnetlink,
+        table: &mut Table,
+        state: &DesiredState,
+        links: &[PodLink],
+    ) -> Result<(), Error> {
+        let mut leaving = BTreeSet::new();
+        if !table.nat(Group::Mappings)?.is_empty() {
+            for link in links.iter().filter(|link| !state.pods.contains_key(link)) {
+                leaving.extend(
+                    pod::addresses(netlink, *link)?
+                        .iter()
+                        .flat_map(|a| a.iter()),
+                );
+            }
+        }
+        let closed = edit_mappings(table, |mappings| {
+            let closed = mappings.close_orphans(state, &leaving);
+            for &link in links {
+                mappings.open_host_ports(state, link);
+            }
+            if self.knows_local_ports {
+                let rows = state.local_ports.iter();
+                for (frontend, _) in rows.filter(|(_, port)| links.contains(&port.pod)) {
+                    // A refusal is that row's to report.
+                    drop(mappings.write_local_port(state, *frontend));
+                }
+            }
+            closed
+        })?;
+        self.doubts.closed.extend(closed);
+        self.sweep(netlink, table, state);
+        Ok(())
+    }
+
+    /// Closes the mappings that no Pod row accounts for, and returns the Pods that lack one.
+    pub fn resync_pods(
+        &mut self,
+        netlink: &mut Rtnetlink,
+        table: &mut Table,
+        state: &DesiredState,
+    ) -> Result<Vec<PodLink>, Error> {
+        table.repair_nat(Group::Mappings)?;
+        self.write_pods(netlink, table, state, &[])?;
+        Ok(Mappings::of(table.nat(Group::Mappings)?).dirty_pods(state))
+    }
+
+    pub fn write_local_ports(
+        &mut self,
+        netlink: &mut Rtnetlink,
+        table: &mut Table,
+        state: &DesiredState,
+        frontends: &[Frontend],
+    ) -> Result<Refusals, Error> {
+        self.knows_local_ports = true;
+        let refusals = edit_mappings(table, |mappings| {
+            let refusals = frontends.iter().filter_map(|&frontend| {
+                let error = mappings.write_local_port(state, frontend).err()?;
+                Some((RowKey::LocalPort(frontend), error))
+            });
+            refusals.collect()
+        })?;
+        self.sweep(netlink, table, state);
+        Ok(refusals)
+    }
+
+    pub fn resync_local_ports(
+        &mut self,
+        netlink: &mut Rtnetlink,
+        table: &mut Table,
+        state: &DesiredState,
+    ) -> Result<BTreeSet<Frontend>, Error> {
+        self.knows_local_ports = true;
+        table.repair_nat(Group::Mappings)?;
+        self.sweep(netlink, table, state);
+        Ok(Mappings::of(table.nat(Group::Mappings)?).dirty_local_ports(state))
+    }
+
+    /// Trouble here is logged and fails no row, since new connections go the right way.
+    fn sweep(&mut self, netlink: &mut Rtnetlink, table: &mut Table, state: &DesiredState) {
+        let Some(node) = &state.node else { return };
+        let mut doubts = std::mem::take(&mut self.doubts);
+        doubts.extend(&table.take_touched());
+        if !doubts.is_empty()
+            && let Err(error) = forget_stale(netlink, table, node, doubts)
+        {
+            tracing::warn!(%error, "tracked connections may still lead to former Services or Pods");
+        }
+    }
+}
+
+fn edit_mappings<T>(table: &mut Table, edit: impl FnOnce(&mut Mappings) -> T) -> Result<T, Error> {
+    let held = table.nat(Group::Mappings)?;
+    let mut mappings = Mappings::of(held);
+    let result = edit(&mut mappings);
+    let change = Change::between(held, &mappings.elements());
+    table.write_nat(Group::Mappings, change).map(|()| result)
+}
+
+fn forget_stale(
+    netlink: &mut Rtnetlink,
+    table: &mut Table,
+    node: &NodeNetwork,
+    mut doubts: Doubts,
+) -> Result<(), Error> {
+    let retired = table.retired()?;
+    doubts.extend(&retired);
+    let addresses = netlink.addresses(None)?.into_iter();
+    let own = addresses.filter(|address| !is_pool_address(address));
+    let own: BTreeSet<IpAddr> = own.map(|address| address.net.addr()).collect();
+    let [services, mappings] = table.nat_groups()?;
+    let translations = Translations {
+        node,
+        own: &own,
+        services,
+        mappings,
+        retired: &retired,
+    };
+    forget_flows(doubts.only_unanswered(), |flow| {
+        translations.is_stale(flow, &doubts)
+    })?;
+    match retired.is_empty() {
+        true => Ok(()),
+        false => table.clear_retired(),
+    }
+}
