@@ -188,6 +188,17 @@ impl Reconciler {
         }
     }
 
+    /// Whether a row waits for a write. None does before its kind's first resync.
+    pub fn is_dirty(&self, row: RowKey) -> bool {
+        let backlog = self.backlog(row.kind());
+        backlog.queued.contains(&row) || backlog.failed.contains_key(&row)
+    }
+
+    /// Whether the last resync that was asked for has succeeded.
+    pub fn is_compared(&self, kind: Kind) -> bool {
+        matches!(self.backlog(kind).resync, Resync::Done)
+    }
+
     /// The rows whose last write failed, or why the kind as a whole could not be resynced. `None`
     /// while the kind is held back.
     pub fn failures(&self, kind: Kind) -> Option<Result<BTreeMap<RowKey, WriteError>, WriteError>> {

@@ -1,7 +1,7 @@
 //! The feature that follows Node objects: this Node's row, and a Peer row for each other Pod CIDR.
 
 mod index;
-mod network;
+pub mod network;
 mod node;
 
 use std::convert::Infallible;
@@ -98,10 +98,17 @@ impl Feature<'_> {
             }
             let Some(network) = &network else { continue };
             self.rows.update(index.take_updates(network));
+            if local_changed && index.local().is_none() {
+                let leave = |location: &mut Location| location.leaving = true;
+                self.location
+                    .send_modify(|it| it.iter_mut().for_each(leave));
+            }
             if local_changed && let Some(local) = index.local() {
                 self.rows.in_sync(Kind::Peer);
                 self.location.send_replace(Some(Location {
                     zone: local.zone.clone(),
+                    addresses: local.addresses,
+                    leaving: local.leaving,
                 }));
                 let wanted = self
                     .config

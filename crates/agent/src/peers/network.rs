@@ -125,6 +125,17 @@ pub mod tests {
     }
 
     #[test]
+    fn proxy_all_and_the_range_of_node_port_local_count_only_where_they_are_on() {
+        let of = |config| {
+            let row = build(config, &[V4], BOTH, 1500).unwrap();
+            (row.proxy_all, row.local_port_range.is_some())
+        };
+        assert_eq!(of(""), (false, false));
+        assert_eq!(of("antreaProxy: {proxyAll: true}"), (true, false));
+        assert_eq!(of("nodePortLocal: {enable: true}"), (false, true));
+    }
+
+    #[test]
     fn an_mtu_too_small_for_ipv6_names_the_link() {
         let error = build("", &[V4, V6], BOTH, 1300).unwrap_err().to_string();
         assert_eq!(

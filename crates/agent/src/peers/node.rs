@@ -7,6 +7,7 @@ use kube::ResourceExt;
 use seine_model::{DualStack, PodCidr};
 
 pub const TRANSPORT_ANNOTATION: &str = "node.antrea.io/transport-addresses";
+const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -19,6 +20,8 @@ pub struct NodeInfo {
     /// What its agent published, where the transport is chosen by the config.
     pub transport_addresses: DualStack<IpAddr>,
     pub zone: Option<Box<str>>,
+    /// It is being deleted, or the cluster autoscaler is about to do that.
+    pub leaving: bool,
 }
 
 impl NodeInfo {
@@ -53,6 +56,7 @@ impl From<&Node> for NodeInfo {
                 .filter(move |entry| entry.type_ == wanted)
                 .filter_map(|entry| address(&entry.address))
         };
+        let mut taints = node.spec.iter().flat_map(|it| it.taints.iter().flatten());
         let published = node.annotations().get(TRANSPORT_ANNOTATION);
         Self {
             created: node
@@ -70,6 +74,8 @@ impl From<&Node> for NodeInfo {
                 .get(ZONE_LABEL)
                 .filter(|zone| !zone.is_empty())
                 .map(|zone| zone.as_str().into()),
+            leaving: node.metadata.deletion_timestamp.is_some()
+                || taints.any(|taint| taint.key == AUTOSCALER_TAINT),
         }
     }
 }
@@ -85,6 +91,16 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_node_is_leaving_when_it_is_deleted_or_tainted_for_that_but_not_when_cordoned() {
+        let leaving = |node| NodeInfo::from(&serde_json::from_value::<Node>(node).unwrap()).leaving;
+        let tainted = |key| json!({"spec": {"taints": [{"key": key, "effect": "NoSchedule"}]}});
+        assert!(leaving(tainted(AUTOSCALER_TAINT)));
+        assert!(!leaving(tainted("node.kubernetes.io/unschedulable")));
+        let metadata = json!({"deletionTimestamp": "2001-01-01T00:00:00Z"});
+        assert!(leaving(json!({"metadata": metadata})));
+    }
 
     #[test]
     fn internal_addresses_come_first_and_bad_values_are_passed_over() {

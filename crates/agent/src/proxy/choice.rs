@@ -2,10 +2,9 @@
 
 use std::net::SocketAddr;
 
-use seine_model::{Endpoints, Service, WhenEmpty};
+use seine_model::{Endpoints, WhenEmpty};
 
 use super::Location;
-use super::service::ServiceInfo;
 use super::slice::{Endpoint, Health};
 
 #[derive(Clone, Copy)]
@@ -14,43 +13,51 @@ pub struct Candidate<'a> {
     pub port: u16,
 }
 
-/// Ready endpoints in scope, narrowed by their hints; failing those, the draining ones in scope.
-pub fn choose(service: &ServiceInfo, candidates: &[Candidate<'_>], location: &Location) -> Service {
-    let in_scope = candidates
-        .iter()
-        .filter(|candidate| !service.local_only || candidate.endpoint.local);
-    let (mut chosen, draining): (Vec<Candidate>, _) =
-        in_scope.partition(|candidate| candidate.endpoint.health == Health::Ready);
-    if chosen.is_empty() {
-        chosen = draining;
-    } else if !service.local_only {
-        let for_zone = |endpoint: &Endpoint| {
-            let zone = location
-                .zone
-                .as_ref()
-                .filter(|_| !endpoint.for_zones.is_empty())?;
-            Some(endpoint.for_zones.contains(zone))
-        };
-        chosen = hinted(&chosen, |endpoint| endpoint.for_this_node)
-            .or_else(|| hinted(&chosen, for_zone))
-            .unwrap_or(chosen);
-    }
+pub struct Choice {
+    pub endpoints: Endpoints,
+    pub when_empty: WhenEmpty,
+}
 
-    let endpoints: Endpoints = chosen
-        .iter()
-        .map(|candidate| SocketAddr::new(candidate.endpoint.address, candidate.port))
-        .collect();
-    let only_elsewhere = endpoints.is_empty() && !candidates.is_empty();
-    Service {
-        endpoints,
-        affinity: service.affinity,
-        when_empty: if only_elsewhere {
-            WhenEmpty::Drop
-        } else {
-            WhenEmpty::Refuse
+/// For a `Cluster` policy: ready endpoints, narrowed by their hints; failing those, draining ones.
+pub fn cluster(candidates: &[Candidate<'_>], location: &Location) -> Choice {
+    let (ready, draining): (Vec<_>, _) = candidates.iter().copied().partition(is_ready);
+    if ready.is_empty() {
+        return choice(&draining, candidates);
+    }
+    let for_zone = |endpoint: &Endpoint| {
+        let zone = location
+            .zone
+            .as_ref()
+            .filter(|_| !endpoint.for_zones.is_empty())?;
+        Some(endpoint.for_zones.contains(zone))
+    };
+    let chosen = hinted(&ready, |endpoint| endpoint.for_this_node)
+        .or_else(|| hinted(&ready, for_zone))
+        .unwrap_or(ready);
+    choice(&chosen, candidates)
+}
+
+/// For a `Local` policy: this Node's ready endpoints, whatever their hints, or else its draining ones.
+pub fn local(candidates: &[Candidate<'_>]) -> Choice {
+    let here = candidates.iter().copied().filter(|it| it.endpoint.local);
+    let (ready, draining): (Vec<_>, _) = here.partition(is_ready);
+    let chosen = if ready.is_empty() { draining } else { ready };
+    choice(&chosen, candidates)
+}
+
+fn is_ready(candidate: &Candidate<'_>) -> bool {
+    candidate.endpoint.health == Health::Ready
+}
+
+fn choice(chosen: &[Candidate<'_>], all: &[Candidate<'_>]) -> Choice {
+    let address = |it: &Candidate<'_>| SocketAddr::new(it.endpoint.address, it.port);
+    let only_elsewhere = chosen.is_empty() && !all.is_empty();
+    Choice {
+        endpoints: chosen.iter().map(address).collect(),
+        when_empty: match only_elsewhere {
+            true => WhenEmpty::Drop,
+            false => WhenEmpty::Refuse,
         },
-        alias: None,
-        external: None,
     }
 }
 

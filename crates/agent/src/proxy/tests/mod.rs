@@ -1,20 +1,26 @@
 //! From Services and EndpointSlices, as the API server sends them, to rows.
 
+mod exposed;
+mod histories;
+
 use std::collections::BTreeMap;
 
-use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
 use seine_api::config::AgentConfig;
 use seine_model::{DesiredState, Update, WhenEmpty};
 use serde_json::{Value, json};
 
+use super::health::Check;
 use super::*;
 use seine_kubernetes::{Change, ObjectName};
+
+const NODE: &str = "198.18.0.11";
 
 struct Bed {
     config: ProxyConfig,
     index: Index,
+    aliases: Aliases,
     state: DesiredState,
+    checks: BTreeMap<u16, Check>,
 }
 
 impl Bed {
@@ -26,30 +32,50 @@ impl Bed {
         let mut bed = Self {
             config,
             index: Index::default(),
+            aliases: Aliases::new(BTreeMap::new()),
             state: DesiredState::default(),
+            checks: BTreeMap::new(),
         };
-        bed.zone("here");
+        bed.locate("here", NODE);
+        bed.hold(NODE);
         bed
     }
 
-    fn zone(&mut self, zone: &str) {
+    /// Sets the Node's object.
+    fn locate(&mut self, zone: &str, address: &str) -> Vec<Update> {
         self.index.set_location(Location {
             zone: Some(zone.into()),
+            addresses: [address.parse::<IpAddr>().unwrap()].into_iter().collect(),
+            leaving: false,
         });
-        self.flush();
+        self.flush()
+    }
+
+    /// Sets the one address on the Node's links.
+    fn hold(&mut self, address: &str) -> Vec<Update> {
+        let address = address.parse().unwrap();
+        self.index.set_host_addresses([address].into());
+        self.flush()
     }
 
     fn service(&mut self, name: &str, labels: Value, spec: Option<Value>) -> Vec<Update> {
-        let metadata = json!({"namespace": "ns", "name": name, "labels": labels});
-        let object = spec.map(|spec| {
-            serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap()
-        });
-        let now = object.and_then(|object| service::project(object, &self.config));
+        let object = spec.map(|spec| json!({"metadata": {"labels": labels}, "spec": spec}));
+        self.object(name, object)
+    }
+
+    fn object(&mut self, name: &str, service: Option<Value>) -> Vec<Update> {
+        let now = service.and_then(|service| self.split(name, service).own);
         self.index.set_service(Change {
             name: ObjectName::new(Some("ns"), name),
             now,
         });
         self.flush()
+    }
+
+    fn split(&self, name: &str, mut service: Value) -> service::Split {
+        service["metadata"]["namespace"] = json!("ns");
+        service["metadata"]["name"] = json!(name);
+        service::split(serde_json::from_value(service).unwrap(), &self.config)
     }
 
     fn slice(&mut self, name: &str, slice: Option<Value>) -> Vec<Update> {
@@ -64,7 +90,14 @@ impl Bed {
     }
 
     fn flush(&mut self) -> Vec<Update> {
-        let updates = self.index.take_updates();
+        let mut updates = self.index.take_updates();
+        if self.config.all.is_some() {
+            self.aliases.assign(&mut updates, Instant::now());
+        }
+        for (port, check) in self.index.take_checks() {
+            self.checks.remove(&port);
+            self.checks.extend(check.map(|check| (port, check)));
+        }
         for update in &updates {
             self.state.update(update.clone());
         }
@@ -292,63 +325,6 @@ fn one_endpoint_changing_touches_its_service_alone() {
         ["service 10.96.0.7:80/TCP"]
     );
     assert_eq!(bed.slice("s7-1", Some(slice)), []);
-}
-
-#[derive(Clone, Debug)]
-enum Step {
-    Service(u8, Option<Value>),
-    Slice(u8, Option<Value>),
-    Zone(&'static str),
-}
-
-fn step() -> impl Strategy<Value = Step> {
-    let zone = || prop::sample::select(&["here", "there"][..]);
-    let service = (1..4u8, 80..82u16, any::<bool>()).prop_map(|(ip, port, local)| {
-        let policy = if local { "Local" } else { "Cluster" };
-        json!({"clusterIP": format!("10.96.0.{ip}"), "ports": [{"port": port}], "internalTrafficPolicy": policy})
-    });
-    let endpoint =
-        (1..6u8, any::<bool>(), any::<bool>(), zone()).prop_map(|(ip, ready, local, zone)| {
-            let mut endpoint = hints(zone, None);
-            endpoint["addresses"] = json!([format!("10.244.0.{ip}")]);
-            endpoint["conditions"] = if ready { json!({}) } else { draining() };
-            endpoint["nodeName"] = json!(if local { "node" } else { "other" });
-            endpoint
-        });
-    let slice = (0..3u8, prop::collection::vec(endpoint, 0..4))
-        .prop_map(|(service, endpoints)| slice_of(&service.to_string(), json!(endpoints)));
-    prop_oneof![
-        4 => (0..3u8, prop::option::weighted(0.8, service)).prop_map(|(name, spec)| Step::Service(name, spec)),
-        4 => (0..4u8, prop::option::weighted(0.8, slice)).prop_map(|(name, slice)| Step::Slice(name, slice)),
-        1 => zone().prop_map(Step::Zone),
-    ]
-}
-
-fn play(steps: impl IntoIterator<Item = Step>) -> DesiredState {
-    let mut bed = Bed::new("");
-    for step in steps {
-        match step {
-            Step::Service(name, spec) => drop(bed.service(&name.to_string(), json!({}), spec)),
-            Step::Slice(name, slice) => drop(bed.slice(&name.to_string(), slice)),
-            Step::Zone(zone) => bed.zone(zone),
-        }
-    }
-    bed.state
-}
-
-proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
-
-    #[test]
-    fn any_history_gives_the_rows_of_its_last_state(steps in prop::collection::vec(step(), 0..30)) {
-        let object = |step: &Step| match step {
-            Step::Zone(_) => (0, 0),
-            Step::Slice(name, _) => (1, *name),
-            Step::Service(name, _) => (2, *name),
-        };
-        let last: BTreeMap<_, _> = steps.iter().map(|step| (object(step), step.clone())).collect();
-        prop_assert_eq!(play(steps), play(last.into_values()));
-    }
 }
 
 #[test]
