@@ -11,7 +11,7 @@ use tokio::runtime::{Builder, Runtime};
 use crate::error::Context;
 use crate::{Lab, Result};
 
-const TIMEOUT: Duration = Duration::from_secs(10);
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn runtime() -> Result<Runtime> {
     let runtime = Builder::new_current_thread().enable_all().build();

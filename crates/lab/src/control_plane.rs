@@ -71,7 +71,7 @@ pub fn start(lab: &Lab) -> Result<()> {
     )
 }
 
-fn api_server_flags(lab: &Lab) -> Vec<String> {
+pub fn api_server_flags(lab: &Lab) -> Vec<String> {
     let family = lab.options.ip_family;
     let fixed = [
         "--etcd-servers=http://127.0.0.1:2379",

@@ -15,7 +15,13 @@ pub fn register(suite: &mut Suite) {
     );
 }
 
-fn start_agent_with(cluster: &Cluster, file: &str) -> Result<()> {
+pub fn agent_file(cluster: &Cluster) -> Result<String> {
+    let object = cluster.get(CONFIG_MAP)?;
+    Ok(object["data"][FILE].as_str().context("no file")?.to_owned())
+}
+
+/// Replaces the agent on `HOME` alone.
+pub fn start_agent_with(cluster: &Cluster, file: &str) -> Result<()> {
     cluster.patch(CONFIG_MAP, &json!({"data": {FILE: file}}))?;
     cluster.kubectl(&format!(
         "delete pod --namespace=kube-system --selector=component=seine-agent \
@@ -25,8 +31,7 @@ fn start_agent_with(cluster: &Cluster, file: &str) -> Result<()> {
 }
 
 fn a_bad_file_is_reported_by_key_and_line_while_traffic_goes_on(cluster: &Cluster) -> Result<()> {
-    let object = cluster.get(CONFIG_MAP)?;
-    let good = object["data"][FILE].as_str().context("no file")?;
+    let good = agent_file(cluster)?;
     // The valid first line would break the network, if it were acted on.
     let bad = "tunnelPort: 4790\ntunnelTyp: vxlan\nnoSNAT: perhaps\ntrafficEncryptionMode: ipsec\n\
                featureGates:\n  L7NetworkPolicy: true\n";
@@ -46,7 +51,7 @@ fn a_bad_file_is_reported_by_key_and_line_while_traffic_goes_on(cluster: &Cluste
             );
             Ok(())
         })?;
-        start_agent_with(cluster, good)?;
+        start_agent_with(cluster, &good)?;
         Ok(cluster.lab.wait_ready()?)
     })?;
     paths::services(cluster)

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 pub fn register(suite: &mut Suite) {
     suite.shared(
         &[Dual],
-        the_agent_follows_objects_and_writes_only_egress_status,
+        the_agent_follows_objects_and_writes_only_status_and_events,
     );
     suite.shared(
         &[Dual],
@@ -101,11 +101,15 @@ fn of(cluster: &Cluster, account: &str, namespace: &str) -> Result<BTreeSet<Stri
     Ok(allowed)
 }
 
-fn the_agent_follows_objects_and_writes_only_egress_status(cluster: &Cluster) -> Result<()> {
+fn the_agent_follows_objects_and_writes_only_status_and_events(cluster: &Cluster) -> Result<()> {
     let everywhere = rights(&[
         ("list watch", "endpointslices nodes servicecidrs services"),
         ("list watch", "egresses.antrea externalippools.antrea"),
         ("patch", "egresses/status.antrea"),
+        // The lab has NodePortLocal on.
+        ("list watch", "pods"),
+        ("patch", "pods/status"),
+        ("create patch", "events"),
     ]);
     assert_eq!(of_agent(cluster)?, everywhere);
     let own = rights(&[(
