@@ -7,7 +7,8 @@ use seine_host::{MappingOwner, Observer};
 use seine_model::{DualStack, Family, Frontend, HostPort, WriteError};
 use tracing::info;
 
-use super::{Attachments, ROW_TIMEOUT, lock, refused, row, save_if_possible};
+use super::errors::refused;
+use super::{Attachments, ROW_TIMEOUT, lock, row, save_if_possible};
 use crate::cni::ledger::{Footprint, Named, Owner, Record};
 
 impl Attachments {

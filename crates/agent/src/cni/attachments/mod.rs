@@ -3,14 +3,15 @@
 //! The order of the steps is what makes a crash harmless: an address is recorded before a row names
 //! it, and is freed only once that row has left the kernel.
 
+mod errors;
 mod host_ports;
+mod setup;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use seine_api::cni::{Address, Attached, Attachment, Code, Error, Reply, Request};
@@ -24,16 +25,14 @@ use tokio::sync::{mpsc, watch};
 use tracing::{info, warn};
 
 use super::claims::{Claim, Claims};
-use super::ledger::{Ledger, Links, Owner, Record, Refusal, link_of};
+use super::ledger::{Ledger, Links, Owner, Record, link_of};
 use super::server::{Call, Caller};
 use super::store::Store;
 use super::{Running, SandboxChange};
-use crate::policy::{self, NotAdmitted};
-use crate::reconcile::{RowError, Rows};
+use crate::policy;
+use crate::reconcile::Rows;
+use errors::{not_admitted, refused, unwritten};
 
-/// For a starting agent to install the Node's row, and again those of Egress.
-const SETUP_TIMEOUT: Duration = Duration::from_secs(5);
-const SETUP_POLL: Duration = Duration::from_millis(20);
 /// For an earlier operation on the same attachment.
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(20);
 const ROW_TIMEOUT: Duration = Duration::from_secs(15);
@@ -407,35 +406,6 @@ impl Attachments {
             Error::new(Code::IO, "cannot list the Pods' links").because(WriteError::from(error))
         })
     }
-
-    fn node(&self) -> Result<NodeNetwork, Error> {
-        await_setup("this Node's network", || self.node.borrow().clone())
-    }
-
-    /// On an empty kernel an Egress would capture what it must leave alone.
-    fn await_exemptions(&self) -> Result<(), Error> {
-        let progress = self.rows.progress();
-        await_setup("Egress", || {
-            let rows = progress.borrow()[Kind::Egress as usize];
-            (rows.in_sync && rows.dirty == rows.failed).then_some(())
-        })
-    }
-}
-
-fn await_setup<T>(what: &str, look: impl Fn() -> Option<T>) -> Result<T, Error> {
-    let deadline = Instant::now() + SETUP_TIMEOUT;
-    loop {
-        if let Some(found) = look() {
-            return Ok(found);
-        }
-        if Instant::now() >= deadline {
-            let msg = format!("the Seine agent has not set up {what} yet");
-            return Err(Error::new(Code::TRY_AGAIN_LATER, msg)
-                .because("its log and its /readyz say what it waits for"));
-        }
-        // The channels have no blocking wait, and this runs only while the agent starts.
-        thread::sleep(SETUP_POLL);
-    }
 }
 
 /// A record that outlives its link is only an orphan, so a full disk need not stop a removal.
@@ -476,31 +446,6 @@ fn attached(link: PodLink, addresses: DualStack<IpAddr>, node: &NodeNetwork) -> 
         mtu: node.mtu.get(),
         addresses: node.pod_cidrs.iter().filter_map(address).collect(),
     }
-}
-
-fn unwritten(row: RowKey, error: RowError) -> Error {
-    let code = match error {
-        RowError::Failed(_) => Code::WRITE_FAILED,
-        RowError::TimedOut => Code::TRY_AGAIN_LATER,
-    };
-    Error::new(code, format!("cannot write {row} to the kernel")).because(error)
-}
-
-fn not_admitted(reason: NotAdmitted) -> Error {
-    Error::new(
-        Code::TRY_AGAIN_LATER,
-        "the Pod's network policies and Egress are not known",
-    )
-    .because(reason)
-}
-
-fn refused(refusal: Refusal) -> Error {
-    let code = match refusal {
-        Refusal::Full(_) | Refusal::Barred(_) => Code::RANGE_FULL,
-        Refusal::Taken(_) => Code::ALREADY_ATTACHED,
-        Refusal::PortInUse { .. } => Code::PORT_IN_USE,
-    };
-    Error::new(code, refusal.to_string())
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
