@@ -173,7 +173,7 @@ async fn serve(
     let readiness = Readiness::new(rows.progress(), policy.clone(), gauges.clone());
     let install = async {
         readiness.caught_up().await;
-        cni::install_config(&options.cni_conf_dir)?;
+        cni::install_config(&options.cni_conf_dir, config.host_ports)?;
         readiness.cni_config_installed();
         tracing::info!("ready");
         std::future::pending().await

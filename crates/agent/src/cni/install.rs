@@ -15,12 +15,23 @@ const CONFIG_NAME: &str = "10-seine.conflist";
 
 /// Not 1.1.0, though the plugin speaks it. A runtime would then call STATUS, and kubelet would mark
 /// the Node NotReady while the agent is down or the range is full, which evicts Pods that work.
-const CONFIG: &str = r#"{
-  "cniVersion": "1.0.0",
+const CNI_VERSION: &str = "1.0.0";
+
+/// A runtime sends a Pod's hostPorts only to a plugin that declares the capability.
+fn config(host_ports: bool) -> String {
+    let capabilities = match host_ports {
+        true => r#", "capabilities": { "portMappings": true }"#,
+        false => "",
+    };
+    format!(
+        r#"{{
+  "cniVersion": "{CNI_VERSION}",
   "name": "seine",
-  "plugins": [{ "type": "seine-cni", "capabilities": { "portMappings": true } }]
+  "plugins": [{{ "type": "{PLUGIN}"{capabilities} }}]
+}}
+"#
+    )
 }
-"#;
 
 /// Installs the `seine-cni` that is beside the running executable.
 pub fn install_binary(bin_dir: &Path) -> Result<(), Error> {
@@ -31,8 +42,8 @@ pub fn install_binary(bin_dir: &Path) -> Result<(), Error> {
 }
 
 /// The runtime reports the Node's network as ready once this file exists.
-pub fn install_config(conf_dir: &Path) -> Result<(), Error> {
-    install(conf_dir, CONFIG_NAME, CONFIG.as_bytes(), 0o644)?;
+pub fn install_config(conf_dir: &Path, host_ports: bool) -> Result<(), Error> {
+    install(conf_dir, CONFIG_NAME, config(host_ports).as_bytes(), 0o644)?;
     if let Some(other) = config_ahead_of_ours(conf_dir) {
         warn!(
             ?other,
@@ -97,13 +108,21 @@ mod tests {
     }
 
     #[test]
+    fn the_capability_is_declared_only_where_host_ports_are_on() {
+        let declared = |host_ports| {
+            let config: serde_json::Value = serde_json::from_str(&config(host_ports)).unwrap();
+            config["plugins"][0]["capabilities"]["portMappings"].as_bool()
+        };
+        assert_eq!([true, false].map(declared), [Some(true), None]);
+    }
+
+    #[test]
     fn only_a_config_that_sorts_first_is_in_the_way() {
         let folder = TempDir::new().unwrap();
-        install_config(folder.path()).unwrap();
+        install_config(folder.path(), true).unwrap();
         let written = fs::read(folder.path().join(CONFIG_NAME)).unwrap();
         let config: serde_json::Value = serde_json::from_slice(&written).unwrap();
         assert_eq!(config["plugins"][0]["type"], PLUGIN);
-        assert_eq!(config["plugins"][0]["capabilities"]["portMappings"], true);
 
         for name in ["99-loopback.conf", "00-old.conflist.bak"] {
             fs::write(folder.path().join(name), "{}").unwrap();
