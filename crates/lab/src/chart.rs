@@ -24,6 +24,7 @@ fn values(lab: &Lab, extra: &[&str]) -> Vec<String> {
     let mut values = vec![
         format!("agentImage.tag={}", image::VERSION),
         "agentImage.pullPolicy=Never".into(),
+        "nodePortLocal.enable=true".into(),
     ];
     if lab.options.nodes == 1 {
         values.push("controller.replicas=1".into());
@@ -35,6 +36,7 @@ fn values(lab: &Lab, extra: &[&str]) -> Vec<String> {
     }
     if lab.options.kube_proxy == KubeProxy::Off {
         values.push(format!("kubeAPIServerOverride={}", family.api_url()));
+        values.push("antreaProxy.proxyAll=true".into());
     }
     let given = lab
         .options

@@ -179,6 +179,13 @@ impl Lab {
         pid.ok_or_else(|| Error::Failed("the API server is not running".into()))
     }
 
+    /// Stops a Node's kube-proxy and has it delete its rules. It is back after a reboot.
+    pub fn remove_kube_proxy(&self, node: Node) -> Result<()> {
+        let host = self.machine(node);
+        host.stop("kube-proxy")?;
+        process::run(host.command("kube-proxy")?.arg("--cleanup"), "").map(drop)
+    }
+
     /// Silently drops all of a host's traffic. Its link stays up.
     pub fn cut(&self, host: impl Into<Host>) -> Result<()> {
         underlay::connect(self, host.into(), false)

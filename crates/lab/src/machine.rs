@@ -16,7 +16,8 @@ use crate::error::Context;
 use crate::init::{self, DAEMONS, Spec};
 use crate::plan::API_PORT;
 use crate::site::Site;
-use crate::{Error, Namespace, Result, files, tools};
+use crate::wait::PATIENCE;
+use crate::{Error, Namespace, Result, files, tools, wait_for};
 
 pub struct Machine {
     site: Site,
@@ -132,6 +133,19 @@ impl Machine {
             let _ = kill(pid, Signal::SIGKILL);
         }
         Ok(())
+    }
+
+    /// Undoes [`start`](Self::start), and returns when the program has ended.
+    pub fn stop(&self, program: &str) -> Result<()> {
+        let path = self.root()?.join(DAEMONS).join(format!("{program}.json"));
+        fs::remove_file(path).could_not(format_args!("stop {program} on {}", self.name))?;
+        wait_for(&format!("{program} to end"), PATIENCE, || {
+            let Some(pid) = self.find_process("comm", |name| name.trim() == program)? else {
+                return Ok(());
+            };
+            let _ = kill(pid, Signal::SIGKILL);
+            Err(Error::Failed("it is running".into()))
+        })
     }
 
     /// The first of the host's processes whose file `/proc/PID/{file}` passes `test`.

@@ -87,7 +87,7 @@ struct Up {
     /// The addresses of hosts, Pods and Services
     #[arg(long, value_name = "FAMILY", default_value = "ipv4")]
     ip_family: IpFamily,
-    /// kube-proxy's mode [default: off, or iptables on the reference network]
+    /// kube-proxy's mode; off turns on proxyAll [default: off, or iptables on the reference network]
     #[arg(long, value_name = "MODE")]
     kube_proxy: Option<KubeProxy>,
     /// The Pod network

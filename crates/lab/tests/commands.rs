@@ -113,6 +113,8 @@ fn the_commands_work_outside_the_checkout() -> Outcome {
     let tour = lab.run(&["tour"])?;
     assert!(
         tour.contains("ClusterIP")
+            && tour.contains("NodePort, Local")
+            && tour.contains("NodePortLocal")
             && tour.contains("Policy blocks")
             && tour.contains("Egress failover")
             && tour.lines().all(|line| line.starts_with("ok")),

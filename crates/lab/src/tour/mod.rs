@@ -4,6 +4,7 @@
 
 mod echo;
 mod egress;
+mod outside;
 mod policy;
 mod restart;
 
@@ -111,6 +112,7 @@ pub fn run(lab: &Lab, say: impl Fn(&str)) -> Result<()> {
     } else {
         tour.skip("Services", "Seine's proxy and kube-proxy are both off");
     }
+    outside::show(&tour, &workload, &web, &far)?;
     if lab.options.network == Network::Reference {
         tour.skip("Policy", "the reference network has none");
     } else if !chart::has_policies(&tour.values) {
@@ -152,7 +154,10 @@ fn expect(good: bool, observed: String) -> Result<String> {
 }
 
 fn greet(from: &Namespace, to: IpAddr) -> Result<Greeting> {
-    let to = SocketAddr::new(to, PORT);
+    greet_at(from, SocketAddr::new(to, PORT))
+}
+
+fn greet_at(from: &Namespace, to: SocketAddr) -> Result<Greeting> {
     let (_, greeting) = from
         .run(|| echo::dial(to))?
         .could_not(format_args!("reach {to}"))?;
