@@ -38,7 +38,7 @@ pub struct Greeting {
 }
 
 impl Greeting {
-    fn parse(line: &str) -> io::Result<Self> {
+    pub(crate) fn parse(line: &str) -> io::Result<Self> {
         let parsed = line
             .trim_end()
             .split_once(' ')

@@ -7,8 +7,9 @@ use anyhow::{Context, Result, ensure};
 use crate::packet::Raw;
 use crate::{Server, Stack};
 
-const INIT: u8 = 1;
-const INIT_ACK: u8 = 2;
+pub(crate) const INIT: u8 = 1;
+pub(crate) const INIT_ACK: u8 = 2;
+pub(crate) const ABORT: u8 = 6;
 
 /// Sends an INIT from `client` to `to`, expects it in `server` at `port`, and answers it. Both
 /// packets must arrive with the right addresses, ports and checksum.
@@ -46,7 +47,17 @@ pub(crate) fn is_answer(packet: &[u8]) -> bool {
     packet.get(12) == Some(&INIT_ACK)
 }
 
-fn packet(source: u16, destination: u16, chunk: u8, tag: u32) -> Vec<u8> {
+pub(crate) fn initiate_tag(packet: &[u8]) -> Option<u32> {
+    Some(u32::from_be_bytes(*packet.get(16..)?.first_chunk()?))
+}
+
+/// `packet` has at least its common header.
+pub(crate) fn has_valid_checksum(packet: &[u8]) -> bool {
+    let zeroed = [&packet[..8], &[0; 4], &packet[12..]].concat();
+    packet[8..12] == crc32c(&zeroed).to_le_bytes()
+}
+
+pub(crate) fn packet(source: u16, destination: u16, chunk: u8, tag: u32) -> Vec<u8> {
     let verification = if chunk == INIT { 0 } else { tag };
     let mut packet = [
         &source.to_be_bytes()[..],

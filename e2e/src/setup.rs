@@ -1,6 +1,6 @@
 //! The labs that tests share. Each has two Nodes, unless it says otherwise.
 
-use seine_lab::{IpFamily, KubeProxy, Options};
+use seine_lab::{IpFamily, KubeProxy, Network, Options};
 
 /// Dual-stack, with a tunnel and no kube-proxy, unless the name says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,6 +19,8 @@ pub enum Setup {
     SmallRange,
     /// Three Nodes, and a range in each family that no Egress captures.
     Egress,
+    /// No Seine: kube-proxy in iptables mode on the reference network.
+    Reference,
 }
 
 impl Setup {
@@ -33,6 +35,7 @@ impl Setup {
             Self::NoEncap => "no_encap",
             Self::SmallRange => "small_range",
             Self::Egress => "three_nodes",
+            Self::Reference => "reference",
         }
     }
 
@@ -42,7 +45,7 @@ impl Setup {
             ip_family: IpFamily::Dual,
             ..Options::default()
         };
-        if self != Self::Dual {
+        if !matches!(self, Self::Dual | Self::Reference) {
             // Rolling the agents together cuts the cost of a change of values.
             let together = "agent.updateStrategy.rollingUpdate.maxUnavailable=3";
             options.set.push(together.into());
@@ -67,6 +70,10 @@ impl Setup {
                 options.nodes = 3;
                 let excepted = "egress.exceptCIDRs={198.19.17.0/24,fd5e:0:0:21::/64}";
                 options.set.push(excepted.into());
+            }
+            Self::Reference => {
+                options.network = Network::Reference;
+                options.kube_proxy = KubeProxy::Iptables;
             }
         }
         options

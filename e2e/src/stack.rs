@@ -61,6 +61,15 @@ impl Stack {
         self.run_command(command.args(words))
     }
 
+    /// The same, with `input`, which must fit in a pipe.
+    pub fn feed(&self, line: &str, input: &str) -> Result<()> {
+        let mut words = line.split_whitespace();
+        let mut command = Command::new(words.next().context("no program")?);
+        let run = || program::run(command.args(words), input);
+        let output = self.namespace.run(run)?;
+        output.map(drop).with_context(|| format!("in {}", self.name))
+    }
+
     pub fn run_command(&self, command: &mut Command) -> Result<String> {
         let output = self.namespace.run(|| program::run(command, ""))?;
         output.with_context(|| format!("in {}", self.name))

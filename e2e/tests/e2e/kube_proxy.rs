@@ -4,10 +4,15 @@ use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
 use seine_e2e::Setup::{Iptables, Nftables};
-use seine_e2e::{AWAY, Cluster, HOME, Protocol, Server, Service, Suite, eventually, paths};
+use seine_e2e::{
+    AWAY, Cluster, Exposed, HOME, PORT, Protocol, Server, Service, Suite, eventually, paths,
+};
 use serde_json::{Value, json};
 
 use crate::permissions;
+
+/// NodePortLocal would watch Services too. Tests with the same values share one upgrade.
+pub const PROXY_OFF: &[&str] = &["antreaProxy.enable=false", "nodePortLocal.enable=false"];
 
 pub fn register(suite: &mut Suite) {
     suite.alone(
@@ -16,13 +21,16 @@ pub fn register(suite: &mut Suite) {
     );
     suite.with_values(
         &[Iptables],
-        &["antreaProxy.enable=false"],
+        PROXY_OFF,
         with_the_proxy_off_kube_proxy_serves_pods,
     );
     suite
         .with_values(
             &[Nftables],
-            &["featureGates.AntreaProxy=false"],
+            &[
+                "featureGates.AntreaProxy=false",
+                "nodePortLocal.enable=false",
+            ],
             with_the_gate_off_kube_proxy_serves_pods,
         )
         .extended();
@@ -90,26 +98,12 @@ fn are_served_by(cluster: &Cluster, cases: &[(Value, Proxy)]) -> Result<()> {
 /// A Node's own connections to a ClusterIP, and those from outside to a NodePort.
 fn kube_proxy_serves_nodes_and_outside(cluster: &Cluster) -> Result<()> {
     let servers = Server::group([&cluster.near, &cluster.far])?;
-    let service = Service::selecting(
-        cluster,
-        "backend",
-        servers[0].port,
-        json!({"type": "NodePort"}),
-    )?;
+    let ports = Service::ports(PORT, servers[0].port);
+    let spec = json!({"selector": {"app": "backend"}, "ports": ports});
+    let service = Exposed::node_port(cluster, spec)?;
     service.gives(&cluster.node(HOME)?, &servers.each_ref())?;
-
-    let mut object = cluster.get(&format!("service/{}", service.name))?;
-    for (index, protocol) in Protocol::BOTH.into_iter().enumerate() {
-        let port = serde_json::from_value(object["spec"]["ports"][index]["nodePort"].take())?;
-        for address in cluster.lab.addresses(AWAY)? {
-            let to = SocketAddr::new(address, port);
-            cluster
-                .outside
-                .settles_on(protocol, to, &servers.each_ref())?;
-            cluster
-                .client
-                .settles_on(protocol, to, &servers.each_ref())?;
-        }
+    for client in [&cluster.outside, &cluster.client] {
+        client.gets(&service.at(&cluster.node(AWAY)?), &servers.each_ref())?;
     }
     Ok(())
 }

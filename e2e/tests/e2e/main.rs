@@ -4,6 +4,7 @@
 
 mod addresses;
 mod affinity;
+mod api_servers;
 mod cni;
 mod config;
 mod connections;
@@ -16,6 +17,8 @@ mod nodes;
 mod permissions;
 mod pod_network;
 mod policy;
+mod ports;
+mod proxy_all;
 mod restart;
 mod service_edits;
 mod services;
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
         topology::register,
         service_edits::register,
         kube_proxy::register,
+        proxy_all::register,
         connections::register,
         spoofing::register,
         permissions::register,
@@ -46,8 +50,10 @@ fn main() -> ExitCode {
         transport::register,
         node_stack::register,
         config::register,
+        api_servers::register,
         policy::register,
         egress::register,
+        ports::register,
         restart::register,
         nodes::register,
     ] {

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use seine_e2e::Setup::{Dual, Ipv6, NoEncap};
 use seine_e2e::{
-    AWAY, Cluster, HOME, PodSpec, Server, Service, Suite, eventually, paths, without_loss,
+    AWAY, Cluster, Exposed, HOME, PodSpec, Server, Service, Suite, eventually, paths, without_loss,
 };
 
 pub fn register(suite: &mut Suite) {
@@ -53,7 +53,9 @@ fn a_node_joins_and_leaves_without_disturbing_the_others(cluster: &Cluster) -> R
 
 fn a_node_changes_address_and_its_pods_keep_their_connections(cluster: &Cluster) -> Result<()> {
     let server = Server::start(&cluster.far)?;
-    let service = Service::of(cluster, &[&server])?;
+    let service = Exposed::node_port(cluster, serde_json::json!({}))?;
+    service.set_servers(&[&server])?;
+    service.gives(&cluster.client, &[&server])?;
     let addresses = server.addresses.iter().chain(&service.addresses);
     let open = addresses.map(|&to| cluster.client.connect(to));
     let open = open.collect::<Result<Vec<_>, _>>()?;
@@ -62,6 +64,8 @@ fn a_node_changes_address_and_its_pods_keep_their_connections(cluster: &Cluster)
     eventually("the paths to work", || paths::pod_network(cluster))?;
     open.iter()
         .try_for_each(|connection| connection.echo(10_000))?;
+    let node_port = service.at(&cluster.node(AWAY)?);
+    cluster.outside.gets(&node_port, &[&server])?;
     // The agent's watches ran from the old address.
     paths::services(cluster)?;
     Ok(cluster.lab.wait_ready()?)

@@ -184,12 +184,16 @@ fn headless_and_external_name_services_get_no_entry(cluster: &Cluster) -> Result
         "services --all-namespaces --selector=!{PROXY_NAME}"
     ))?;
     let frontends = |service: &Value| {
-        let count = |field: &str| service["spec"][field].as_array().map_or(0, Vec::len) as u64;
-        let headless = service["spec"]["clusterIP"] == "None";
+        let (spec, status) = (&service["spec"], &service["status"]);
+        let count = |list: &Value| list.as_array().map_or(0, Vec::len) as u64;
+        let families = count(&spec["clusterIPs"]);
+        let node_ports = u64::from(spec["ports"][0]["nodePort"].is_u64()) * families;
+        let external = count(&spec["externalIPs"]) + count(&status["loadBalancer"]["ingress"]);
+        let headless = spec["clusterIP"] == "None";
         if headless {
             0
         } else {
-            count("clusterIPs") * count("ports")
+            (families + node_ports + external) * count(&spec["ports"])
         }
     };
     let expected: u64 = services["items"]

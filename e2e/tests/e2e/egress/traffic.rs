@@ -12,6 +12,7 @@ use super::THIRD;
 use super::objects::Pods;
 use super::pool::{Pool, on};
 use super::sources::{comes_to_leave_from, leaves_from, node_addresses, pods_everywhere};
+use crate::kube_proxy::PROXY_OFF;
 use crate::mtu::transfers_over_a_narrow_link;
 
 pub fn register(suite: &mut Suite) {
@@ -21,10 +22,13 @@ pub fn register(suite: &mut Suite) {
     );
     suite.with_policy(&[Egress], nothing_else_is_captured);
     suite.alone(&[Egress], a_narrow_link_beyond_the_owner_is_discovered);
-    suite.with_policy(&[Nftables], it_works_beside_kube_proxy);
+    suite.with_policy(
+        &[Nftables, Egress],
+        it_works_beside_either_proxys_node_ports,
+    );
     suite.with_values(
         &[Iptables],
-        &["antreaProxy.enable=false"],
+        PROXY_OFF,
         it_works_where_kube_proxy_serves_pods,
     );
 }
@@ -148,7 +152,7 @@ fn a_narrow_link_beyond_the_owner_is_discovered(cluster: &Cluster) -> Result<()>
     })
 }
 
-fn it_works_beside_kube_proxy(cluster: &Cluster) -> Result<()> {
+fn it_works_beside_either_proxys_node_ports(cluster: &Cluster) -> Result<()> {
     let server = Server::start(&cluster.outside)?;
     Pool::during(cluster, json!({}), |pool| {
         let egress = pool.egress(Pods::App("proxied"))?;
@@ -178,5 +182,5 @@ fn it_works_beside_kube_proxy(cluster: &Cluster) -> Result<()> {
 }
 
 fn it_works_where_kube_proxy_serves_pods(cluster: &Cluster) -> Result<()> {
-    it_works_beside_kube_proxy(cluster)
+    it_works_beside_either_proxys_node_ports(cluster)
 }

@@ -1,7 +1,6 @@
 //! Policy in other clusters than the default one.
 
 use std::io::ErrorKind;
-use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
 use seine_e2e::Setup::{Iptables, Ipv6, Nftables, NoEncap, Tuned};
@@ -9,12 +8,13 @@ use seine_e2e::matrix::Outcome::{self, Dropped, Rejected};
 use seine_e2e::matrix::Path;
 use seine_e2e::matrix::Port::{Tcp, Udp};
 use seine_e2e::{
-    AWAY, Arrivals, Cluster, Grid, HOME, Protocol, SILENCE, Service, Suite, eventually,
+    AWAY, Arrivals, Cluster, Exposed, Grid, HOME, Protocol, SILENCE, Suite, eventually,
 };
 use serde_json::json;
 
 use super::webhook::refused;
 use super::yaml::{antrea_policy, cluster_policy, kubernetes_policy};
+use crate::kube_proxy::PROXY_OFF;
 use crate::permissions;
 
 pub fn register(suite: &mut Suite) {
@@ -25,7 +25,7 @@ pub fn register(suite: &mut Suite) {
     suite.on_grid(&[Nftables], a_node_port_does_not_pass_for_the_pods_own_node);
     suite.with_values(
         &[Iptables],
-        &["antreaProxy.enable=false"],
+        PROXY_OFF,
         with_the_proxy_off_rules_judge_the_endpoint_that_kube_proxy_chose,
     );
     suite
@@ -82,18 +82,12 @@ fn both_kinds_of_policy_work_in_both_directions(grid: &Grid) -> Result<()> {
 /// kube-proxy gives such traffic the gateway's address, which the Node's own packets have too.
 fn a_node_port_does_not_pass_for_the_pods_own_node(grid: &Grid) -> Result<()> {
     let (cluster, server) = (grid.cluster, grid.server("x/a", 80));
-    let service = Service::create(cluster, json!({"spec": {"type": "NodePort"}}))?;
+    let service = Exposed::node_port(cluster, json!({}))?;
     service.set_servers(&[server])?;
-    let mut object = cluster.get(&format!("service/{}", service.name))?;
-    let mut frontends = Vec::new();
-    for (index, protocol) in Protocol::BOTH.into_iter().enumerate() {
-        let port = serde_json::from_value(object["spec"]["ports"][index]["nodePort"].take())?;
-        for address in [cluster.lab.addresses(HOME)?, cluster.lab.addresses(AWAY)?].concat() {
-            let to = SocketAddr::new(address, port);
-            cluster.outside.settles_on(protocol, to, &[server])?;
-            frontends.push((protocol, to));
-        }
-    }
+    let addresses = [cluster.node(HOME)?, cluster.node(AWAY)?].map(|node| service.at(&node));
+    let addresses = addresses.concat();
+    cluster.outside.gets(&addresses, &[server])?;
+    let frontends = Protocol::BOTH.map(|protocol| addresses.iter().map(move |&to| (protocol, to)));
 
     grid.apply(&cluster_policy(
         "closed",
@@ -112,7 +106,7 @@ fn a_node_port_does_not_pass_for_the_pods_own_node(grid: &Grid) -> Result<()> {
         let dial = |(protocol, to)| {
             scope.spawn(move || cluster.outside.greet_within(SILENCE, protocol, to))
         };
-        for attempt in Vec::from_iter(frontends.into_iter().map(dial)) {
+        for attempt in Vec::from_iter(frontends.into_iter().flatten().map(dial)) {
             let answer = attempt.join().expect("a probe does not panic");
             let silent = matches!(&answer, Err(error) if error.kind() == ErrorKind::TimedOut);
             ensure!(silent, "{answer:?}");

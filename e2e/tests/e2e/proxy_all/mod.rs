@@ -1,0 +1,59 @@
+//! Services from Nodes and from outside. Tests that also run on `reference` show that real
+//! kube-proxy does the same.
+
+mod addresses;
+mod aliases;
+mod beside;
+mod flows;
+mod health;
+mod policy;
+mod sources;
+mod table;
+mod terminating;
+mod transfers;
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use ipnet::IpNet;
+use seine_e2e::{Cluster, HOME, PORT, Suite};
+use seine_lab::{Network, Node};
+use serde_json::{Value, json};
+
+pub fn register(suite: &mut Suite) {
+    // The longest first, so that the others run beside it.
+    table::register(suite);
+    addresses::register(suite);
+    aliases::register(suite);
+    beside::register(suite);
+    flows::register(suite);
+    health::register(suite);
+    policy::register(suite);
+    sources::register(suite);
+    terminating::register(suite);
+    transfers::register(suite);
+}
+
+/// The addresses of a Node's gateway.
+fn gateway(cluster: &Cluster, node: Node) -> Result<Vec<IpAddr>> {
+    let first = |cidr: &IpNet| cidr.hosts().find(|&address| address != cidr.network());
+    let cidrs = cluster.pod_cidrs(node)?;
+    let addresses = cidrs.iter().map(first).collect::<Option<_>>();
+    addresses.context("an empty Pod CIDR")
+}
+
+/// kube-proxy refuses by the kernel's ICMP, which is limited to one message a second.
+fn lift_icmp_limit(cluster: &Cluster) -> Result<()> {
+    if cluster.lab.options().network == Network::Reference {
+        let home = cluster.node(HOME)?;
+        home.sysctl("ipv4/icmp_ratemask", 0)?;
+        home.sysctl("ipv6/icmp/ratemask", 0)?;
+    }
+    Ok(())
+}
+
+/// A value for `spec.ports`.
+fn ports_with_sctp() -> Value {
+    let port = |name: &str| json!({"name": name, "protocol": name.to_uppercase(), "port": PORT});
+    json!(["tcp", "udp", "sctp"].map(port))
+}
