@@ -26,7 +26,7 @@ pub struct Judged {
     pub subject: PodLink,
     /// The number in the IP header. Ports are zero for a protocol that has none.
     pub protocol: u8,
-    /// The destination is the one after Service translation.
+    /// The destination is the one after Service translation, and the source the one that was judged.
     pub ends: Ends,
     /// Of the IP packet.
     pub length: u32,

@@ -113,6 +113,11 @@ static __always_inline bool is_ipv4_link_local(const struct addr *a)
 	return !is_ipv6(a) && bpf_ntohl(a->word[3]) >> 16 == 0xa9fe;
 }
 
+static __always_inline bool is_ipv4_loopback(const struct addr *a)
+{
+	return !is_ipv6(a) && bpf_ntohl(a->word[3]) >> 24 == 127;
+}
+
 /* Given a range for each family. A mask of zero is none. */
 static __always_inline bool is_in_range(const struct addr *a, const struct addr ranges[2],
 					const struct addr masks[2])

@@ -98,6 +98,9 @@ static __always_inline struct route route_to(const struct addr *dst, __u32 from)
 
 	if (pod)
 		return (struct route){ from == LINK_EGRESS ? LINK_NONE : pod->ifindex, .pod = pod };
+	/* The gateway takes this range, for replies. Those follow their connections. */
+	if (is_ipv4_loopback(dst))
+		return (struct route){ LINK_NONE };
 	/* A peer may reach this Node's gateway address, but not use the Node as a router. */
 	if (from == LINK_TUNNEL)
 		return (struct route){ is_gateway(dst) ? LINK_GATEWAY : LINK_NONE };

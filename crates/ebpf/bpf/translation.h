@@ -60,7 +60,9 @@ __verified_alone int translate(const struct packet *p, struct hop *hop)
 
 	hop->flow.dst = q.endpoint.addr;
 	hop->flow.dport = q.endpoint.port;
-	route(hop, FROM_SERVICE);
+	result = route(hop, FROM_SERVICE);
+	if (result)
+		return result;
 	hop->flow.src = *source_for(settings, &p->flow, &q, hop->flow.link);
 	/* A Node has no gateway address in a family that its Pods lack. */
 	return is_unset(&hop->flow.src) ? DROP_NO_ROUTE : TRANSLATED;

@@ -37,7 +37,7 @@ use self::policy::{
 };
 use self::steering::{
     changes as steering_changes, node_ports as steering_node_ports, paths as steering_paths,
-    policy as steering_policy, sources as steering_sources,
+    policy as steering_policy, sockets as steering_sockets, sources as steering_sources,
 };
 use crate::{ConnectionLimits, Datapath};
 
@@ -277,6 +277,10 @@ behaviours! {
         ingress_rules_judge_an_outside_client_by_the_address_that_the_pod_sees,
         a_rule_that_names_a_service_holds_at_each_of_its_frontends,
         a_client_keeps_its_endpoint_across_a_services_frontends,
+    }
+    steering_sockets {
+        the_node_and_outside_clients_reach_every_kind_of_endpoint,
+        no_connection_fails_over_restarts_and_changes_of_traffic_policy,
     }
     steering_sources {
         a_client_is_served_just_if_a_range_holds_it,

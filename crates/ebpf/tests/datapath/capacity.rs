@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::net::SocketAddr;
 
+use seine_datapath::suite::bed::packet::Packet;
+use seine_datapath::suite::bed::steering::{admitting, alias_of, local};
 use seine_datapath::suite::bed::{
     Bed, Node, Plan, Server, Stream, accept_at_any, addresses_of, cases, echo_at_any, limits,
     repeat_during, service,
 };
 use seine_datapath::{ConnectionState, Table};
-use seine_model::{Family, Frontend, Kind, Outcome, Protocol, RowKey, Update};
+use seine_model::{Family, Frontend, Kind, Outcome, Protocol, RowKey, Update, WhenEmpty};
 
 use crate::{BPFFS, EBPF, sized};
 
@@ -250,4 +252,38 @@ fn capacities_too_small_for_the_node_stop_the_agent_and_not_the_traffic() {
     node.restart(sized::<5, 5>(), Plan::default().limits);
     client.reach(services[0], &server);
     assert_eq!(node.counters().tables[&Table::Services].entries, 3);
+}
+
+#[test]
+fn local_endpoints_and_source_ranges_take_room_and_move_to_new_maps() {
+    let bed = Bed::with(sized::<8, 9>(), Plan::one_node());
+    let (node, pod, family) = (&bed.nodes[0], bed.nodes[0].pod(), Family::V4);
+    let (gateway, far) = (node.take_over_gateway(), pod.take_over());
+    let (frontend, endpoint) = (bed.external_ip(family), pod.unused(family));
+    let service = bed.external(family, &[endpoint], local(&[endpoint], WhenEmpty::Drop));
+    let ranges = ["198.18.0.0/24", "198.19.0.0/24"].map(|text| text.parse().unwrap());
+    node.publish(frontend, Some(admitting(service, &ranges[..1])));
+    let is_served = || {
+        let from = bed.outside.unused(family);
+        gateway.send(&Packet::udp(from, alias_of(frontend, Protocol::Udp), b"?"));
+        assert_eq!(far.receive(), Packet::udp(from, endpoint, b"?"));
+    };
+
+    let mut rows = node.wanted().services.into_iter();
+    let (key, row) = rows.find(|(key, _)| key.protocol == Protocol::Udp).unwrap();
+    let grown = Update::Service(key, Some(admitting(row, &ranges)));
+    let error = "10 entries are needed and ebpf.maxEndpoints is 9; raise it";
+    assert_eq!(
+        failures(node.try_apply([grown])),
+        [(RowKey::Service(key), error.into())]
+    );
+    is_served();
+
+    node.open(sized::<16, 10>(), Plan::default().limits, &node.stop())
+        .unwrap();
+    node.sync(&[Kind::Node]);
+    is_served();
+    assert_eq!(node.sync(&[Kind::Service]), [RowKey::Service(key)]);
+    assert_eq!(node.counters().tables[&Table::Endpoints].entries, 10);
+    is_served();
 }

@@ -6,6 +6,7 @@ pub mod changes;
 pub mod node_ports;
 pub mod paths;
 pub mod policy;
+pub mod sockets;
 pub mod sources;
 
 use std::net::{IpAddr, SocketAddr};

@@ -2,9 +2,10 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use seine_model::{Family, Outside, Protocol, Update, WhenEmpty};
+use seine_model::{Outside, Protocol, Update, WhenEmpty};
 
 use super::{Call, Client, End, Place, Stage};
+use crate::DropReason;
 use crate::suite::Backend;
 use crate::suite::bed::steering::{local, on_node};
 use crate::suite::bed::{Plan, families};
@@ -39,12 +40,12 @@ pub fn a_pod_finds_node_ports_at_the_nodes_chosen_addresses_alone(backend: Backe
             (node.gateway(family), PORT).into(),
             (stage.bed.nodes[1].address(family), PORT).into(),
         ];
-        for other in others
-            .into_iter()
-            .chain((family == Family::V4).then_some(loopback))
-        {
+        for other in others {
             assert_untranslated(from_pod(other, Protocol::Udp));
         }
+
+        // The host takes loopback from the gateway, for replies to the Node's own connections.
+        from_pod(loopback, Protocol::Udp).is_dropped(DropReason::NoRoute);
 
         // An external IP that is the Node's comes first. This one leads the Pod to itself.
         let itself = End {
