@@ -7,10 +7,10 @@ use seine_model::{DesiredState, Failure, Kind, PodLink, RowKey, WriteError, Writ
 use crate::egress::Egress;
 use crate::firewall::{self, Nftables, Table};
 use crate::mode::Mode;
-use crate::nat::{Nat, Refusals};
+use crate::nat::{self, Nat, Refusals};
 use crate::netlink::Rtnetlink;
 use crate::netns::Netns;
-use crate::{Error, forwarding, gateway, peers, pod, tunnel};
+use crate::{Error, forwarding, gateway, own_addresses, peers, pod, tunnel};
 
 /// Makes the Node's links, routes, sysctls and firewall match the rows.
 #[derive(Debug)]
@@ -57,7 +57,8 @@ impl Host {
         let accepted = firewall::ensure_forward_accepts(&mut self.nftables, mode, node);
         let known = state.peers.iter().map(|(cidr, peer)| (*cidr, *peer));
         let known = known.filter(|(cidr, peer)| peers::admit(node, *cidr, *peer).is_ok());
-        self.table.ensure(mode, node, known)?;
+        let own = own_addresses::beside_ipvs(&mut self.netlink)?;
+        self.table.ensure(mode, node, own.as_ref(), known)?;
         forwarding::ensure(&mut self.netlink, mode, node)?;
         gateway::ensure_steering(&mut self.netlink, mode, node)?;
         if mode == Mode::Write {
@@ -68,25 +69,39 @@ impl Host {
     }
 
     /// A mapping exists only while its Pod's veth does.
-    fn write_pods(&mut self, state: &DesiredState, links: &[PodLink]) -> Result<Refusals, Error> {
-        let (mut refusals, mut ready) = (Refusals::new(), Vec::new());
+    fn write_pods(&mut self, state: &DesiredState, links: &[PodLink]) -> Vec<Failure> {
+        let fail = |link, error: &Error| failure(RowKey::Pod(link), error);
+        let (mut failures, mut mapped, mut ready) = (Vec::new(), Vec::new(), Vec::new());
         for &link in links {
-            let made = state.pods.get(&link).map_or(Ok(()), |row| {
-                let node = state.node.as_ref().ok_or(Error::NoNode)?;
-                pod::ensure(&mut self.netlink, &self.netns, node, link, row)
-            });
-            match made {
-                Ok(()) => ready.push(link),
-                Err(error) => refusals.push((RowKey::Pod(link), error)),
+            match self.make_pod(state, link) {
+                Ok(true) => mapped.push(link),
+                Ok(false) => ready.push(link),
+                Err(error) => failures.push(fail(link, &error)),
             }
         }
-        self.nat
-            .write_pods(&mut self.netlink, &mut self.table, state, &ready)?;
+        if !mapped.is_empty() {
+            match self
+                .nat
+                .write_pods(&mut self.netlink, &mut self.table, state, &mapped)
+            {
+                Ok(()) => ready.extend(mapped),
+                Err(error) => failures.extend(mapped.iter().map(|link| fail(*link, &error))),
+            }
+        }
         for link in ready.into_iter().filter(|l| !state.pods.contains_key(l)) {
             let deleted = self.netlink.delete_link(&link.to_string());
-            refusals.extend(deleted.err().map(|error| (RowKey::Pod(link), error)));
+            failures.extend(deleted.err().map(|error| fail(link, &error)));
         }
-        Ok(refusals)
+        failures
+    }
+
+    /// Makes the veth if it is wanted, and returns whether the row has to do with port mappings.
+    fn make_pod(&mut self, state: &DesiredState, link: PodLink) -> Result<bool, Error> {
+        if let Some(row) = state.pods.get(&link) {
+            let node = state.node.as_ref().ok_or(Error::NoNode)?;
+            pod::ensure(&mut self.netlink, &self.netns, node, link, row)?;
+        }
+        nat::concerns(&mut self.netlink, &mut self.table, state, link)
     }
 
     fn write(&mut self, state: &DesiredState, rows: &[RowKey]) -> Vec<Failure> {
@@ -124,10 +139,7 @@ impl Host {
             row: RowKey::EgressIp(address),
             error,
         }));
-        if !links.is_empty() {
-            let written = self.write_pods(state, &links);
-            failures.extend(batch_failures(links.into_iter().map(RowKey::Pod), written));
-        }
+        failures.extend(self.write_pods(state, &links));
         let (netlink, table) = (&mut self.netlink, &mut self.table);
         if !services.is_empty() {
             let written = self.nat.write_services(netlink, table, state, &services);

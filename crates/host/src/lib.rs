@@ -19,6 +19,7 @@ mod neighbours;
 mod netlink;
 mod netns;
 mod observer;
+mod own_addresses;
 mod peers;
 mod pod;
 mod routes;

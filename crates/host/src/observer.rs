@@ -31,8 +31,8 @@ impl Observer {
         transport::find(&mut self.netlink()?, selector)
     }
 
-    /// The Node's own addresses: not pool addresses, not those of Seine's links, and none that is
-    /// link-local, loopback or tentative.
+    /// The Node's own addresses: not pool addresses, not those of Seine's links or of kube-proxy's
+    /// `kube-ipvs0`, and none that is link-local, loopback or tentative.
     pub fn addresses(&self) -> Result<BTreeSet<IpAddr>, Error> {
         transport::usable_addresses(&mut self.netlink()?)
     }

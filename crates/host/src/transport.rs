@@ -10,6 +10,7 @@ use seine_model::{DualStack, Family, InterfaceName, Mtu, Transport, TransportSel
 
 use crate::egress::is_pool_address;
 use crate::netlink::{Address, Link, NextHop, Rtnetlink};
+use crate::own_addresses::IPVS_LINK;
 use crate::{Error, links};
 
 /// A link that is not ours, and its usable addresses, the best first.
@@ -111,7 +112,8 @@ fn candidates(netlink: &mut Rtnetlink) -> Result<Vec<Candidate>, Error> {
     });
     let mut links = netlink.links()?;
     links.sort_by_key(|link| (!link.is_up(), link.index));
-    let candidates = links.into_iter().filter(|link| !is_ours(link)).map(|link| {
+    links.retain(|link| !is_ours(link) && link.name != IPVS_LINK);
+    let candidates = links.into_iter().map(|link| {
         let held = addresses
             .iter()
             .filter(|address| address.link == link.index);

@@ -1,5 +1,8 @@
 //! The chains and rules that the Node row asks for. No I/O.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
 use seine_model::wiring::{EGRESS_REPLY_MARK, FROM_NODE_MARK, UNJUDGED_MARK};
 use seine_model::{Family, NodeNetwork};
 
@@ -29,7 +32,8 @@ impl Chain {
 }
 
 /// A chain with no rules is left out, because even an empty hook costs every packet something.
-pub fn chains(node: &NodeNetwork) -> Vec<Chain> {
+/// `own` has the Node's addresses, if not all that are local are its own.
+pub fn chains(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>) -> Vec<Chain> {
     let gateway = format!("\"{}\"", node.gateway);
     let (mut tunnel_in, mut tunnel_out, mut guard) = (Vec::new(), Vec::new(), Vec::new());
     if let Some(tunnel) = node.tunnel {
@@ -122,7 +126,7 @@ pub fn chains(node: &NodeNetwork) -> Vec<Chain> {
     let chains = chains
         .into_iter()
         .chain([Chain::regular(MASQUERADE, masquerade(node))])
-        .chain(nat_chains::chains(node, &gateway))
+        .chain(nat_chains::chains(node, own, &gateway))
         .chain(egress_chains::chains(node, &gateway));
     chains.filter(|c| !c.rules.is_empty()).collect()
 }
@@ -183,8 +187,6 @@ fn masquerade(node: &NodeNetwork) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use std::net::IpAddr;
-
     use seine_model::{Masquerade, PodCidr, Transport, Tunnel, TunnelKind};
 
     use super::*;
@@ -217,7 +219,7 @@ mod tests {
 
     #[test]
     fn with_no_tunnel_and_no_feature_only_marks_and_port_mappings_hook_in() {
-        let chains = chains(&node(false, None));
+        let chains = chains(&node(false, None), None);
         let hooked = chains.iter().filter(|chain| chain.hook.is_some());
         assert_eq!(
             Vec::from_iter(hooked.map(|chain| chain.name)),
@@ -237,7 +239,7 @@ mod tests {
         let random = Masquerade {
             fully_random_ports: true,
         };
-        let chains = chains(&node(true, Some(random)));
+        let chains = chains(&node(true, Some(random)), None);
         assert_eq!(
             chains[1].rules,
             ["udp dport 4789 ip saddr 198.18.0.11 notrack"]

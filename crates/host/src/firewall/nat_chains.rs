@@ -2,6 +2,9 @@
 //!
 //! [`crate::nat`] has the same decisions in Rust, to tell which tracked connections are stale.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
 use seine_model::{Family, NodeNetwork};
 
 use super::chains::{Chain, MASQUERADE};
@@ -15,7 +18,7 @@ const MAPPINGS: &str = "port_mappings";
 const LOOPBACK: &str = "127.0.0.0/8";
 const TCP_HEADER: u32 = 20;
 
-pub fn chains(node: &NodeNetwork, gateway: &str) -> Vec<Chain> {
+pub fn chains(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>, gateway: &str) -> Vec<Chain> {
     // Ahead of kube-proxy, at -100. The first NAT chain that translates a packet is its last.
     let (nat_in, nat_out) = (
         "nat hook prerouting priority -120",
@@ -34,7 +37,7 @@ pub fn chains(node: &NodeNetwork, gateway: &str) -> Vec<Chain> {
         ),
         Chain::base("steer_in", nat_in, steer_incoming(node, gateway)),
         Chain::base("steer_out", nat_out, steer_own(node)),
-        Chain::regular(MAPPINGS, mappings(node)),
+        Chain::regular(MAPPINGS, mappings(node, own)),
         Chain::base(
             "turnaround_in",
             "nat hook input priority 100",
@@ -161,7 +164,7 @@ fn steer_own(node: &NodeNetwork) -> Vec<String> {
     rules.chain([format!("goto {MAPPINGS}")]).collect()
 }
 
-fn mappings(node: &NodeNetwork) -> Vec<String> {
+fn mappings(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>) -> Vec<String> {
     // Also for a hostIP, or a Pod could name any address and take what others send there.
     let mut rules = vec!["fib daddr type != local accept".to_owned()];
     for family in families(node) {
@@ -171,6 +174,20 @@ fn mappings(node: &NodeNetwork) -> Vec<String> {
             rules.extend(["::1", "fe80::/10"].map(|range| format!("ip6 daddr {range} accept")));
         }
         rules.push(format!("{ip} daddr @{pool} accept"));
+        if let Some(own) = own {
+            let own = own
+                .iter()
+                .filter(|a| Family::of(**a) == family && !a.is_loopback());
+            let loopback = if family == Family::V4 {
+                LOOPBACK
+            } else {
+                "::1"
+            };
+            let own = own.fold(loopback.to_owned(), |list, address| {
+                format!("{list}, {address}")
+            });
+            rules.push(format!("{ip} daddr != {{ {own} }} accept"));
+        }
         for owner in MappingOwner::ALL {
             let role = Role::Mappings(owner);
             rules.extend(addresses(family).map(|address| translate(family, &address, role)));

@@ -1,6 +1,7 @@
 //! Keeps the table `inet seine` as the Node and Peer rows want it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use netlink_packet_core::parse_ip;
@@ -66,9 +67,10 @@ impl Table {
         &mut self,
         mode: Mode,
         node: &NodeNetwork,
+        own: Option<&BTreeSet<IpAddr>>,
         known: impl Iterator<Item = (PodCidr, Peer)>,
     ) -> Result<(), Error> {
-        let chains = chains::chains(node);
+        let chains = chains::chains(node, own);
         let layout = self.nftables.layout(SEINE)?;
         if !matches!(&self.written, Some((c, l)) if *c == chains && *l == layout) {
             mode.change("table inet seine")?;

@@ -5,19 +5,17 @@ mod services;
 mod stale;
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 
-use seine_model::{DesiredState, Frontend, NodeNetwork, PodLink, RowKey};
+use seine_model::{DesiredState, DualStack, Frontend, NodeNetwork, PodLink, RowKey};
 
 pub use mappings::{FoundMapping, find as find_mappings};
 pub use services::find as find_aliases;
 
 use self::mappings::Mappings;
 use self::stale::{Doubts, Translations};
-use crate::egress::is_pool_address;
-use crate::firewall::{Change, Elements, Group, Table};
+use crate::firewall::{Change, Element, Elements, Group, Table};
 use crate::netlink::{Rtnetlink, forget_flows};
-use crate::{Error, pod};
+use crate::{Error, own_addresses, pod};
 
 /// Rows that failed by themselves. An outer error fails all of a batch.
 pub type Refusals = Vec<(RowKey, Error)>;
@@ -40,6 +38,10 @@ impl Nat {
         node: &NodeNetwork,
         state: &DesiredState,
     ) -> Result<(), Error> {
+        // The table may have been loaded from a file, with the elements of another time.
+        for group in Group::ALL {
+            table.repair_nat(group)?;
+        }
         let in_use = table.nat_groups()?.iter().any(|held| !held.is_empty());
         self.doubts.everything |= in_use || node.proxy_all || !table.retired()?.is_empty();
         // The rows of a feature that is off may never come to be in sync.
@@ -88,14 +90,9 @@ impl Nat {
         links: &[PodLink],
     ) -> Result<(), Error> {
         let mut leaving = BTreeSet::new();
-        if !table.nat(Group::Mappings)?.is_empty() {
-            for link in links.iter().filter(|link| !state.pods.contains_key(link)) {
-                leaving.extend(
-                    pod::addresses(netlink, *link)?
-                        .iter()
-                        .flat_map(|a| a.iter()),
-                );
-            }
+        for link in links.iter().filter(|link| !state.pods.contains_key(link)) {
+            let addresses = pod::addresses(netlink, *link)?;
+            leaving.extend(addresses.iter().flat_map(DualStack::iter));
         }
         let closed = edit_mappings(table, |mappings| {
             let closed = mappings.close_orphans(state, &leaving);
@@ -172,6 +169,25 @@ impl Nat {
     }
 }
 
+/// Whether writing a Pod's row can change a mapping. Other Pods neither wait for `nft` nor fail with it.
+pub fn concerns(
+    netlink: &mut Rtnetlink,
+    table: &mut Table,
+    state: &DesiredState,
+    link: PodLink,
+) -> Result<bool, Error> {
+    let held = table.nat(Group::Mappings)?;
+    let is_named = || state.local_ports.values().any(|port| port.pod == link);
+    let addresses = match state.pods.get(&link) {
+        Some(pod) if !pod.host_ports.is_empty() || is_named() => return Ok(true),
+        Some(pod) => Some(pod.addresses),
+        None if held.is_empty() => return Ok(false),
+        None => pod::addresses(netlink, link)?,
+    };
+    let is_target = |address| held.contains(&Element::Hairpin(address));
+    Ok(addresses.is_none_or(|addresses| addresses.iter().any(is_target)))
+}
+
 fn edit_mappings<T>(table: &mut Table, edit: impl FnOnce(&mut Mappings) -> T) -> Result<T, Error> {
     let held = table.nat(Group::Mappings)?;
     let mut mappings = Mappings::of(held);
@@ -188,9 +204,7 @@ fn forget_stale(
 ) -> Result<(), Error> {
     let retired = table.retired()?;
     doubts.extend(&retired);
-    let addresses = netlink.addresses(None)?.into_iter();
-    let own = addresses.filter(|address| !is_pool_address(address));
-    let own: BTreeSet<IpAddr> = own.map(|address| address.net.addr()).collect();
+    let own = own_addresses::list(netlink)?;
     let [services, mappings] = table.nat_groups()?;
     let translations = Translations {
         node,

@@ -99,3 +99,101 @@ fn wanted(state: &DesiredState, frontend: Frontend) -> Result<Vec<Part>, Error> 
     parts.sort_unstable();
     Ok(parts)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use seine_model::{External, NodeNetwork, PodCidr, Protocol, Service, Transport, Update};
+
+    use super::*;
+
+    fn steering() -> DesiredState {
+        let node = NodeNetwork {
+            pod_cidrs: ["10.244.1.0/24".parse::<PodCidr>().unwrap()]
+                .into_iter()
+                .collect(),
+            gateway: "gw".parse().unwrap(),
+            transport: Transport {
+                interface: "eth0".parse().unwrap(),
+                addresses: [address(11)].into_iter().collect(),
+                mtu: 1500.try_into().unwrap(),
+            },
+            mtu: 1500.try_into().unwrap(),
+            tunnel: None,
+            masquerade: None,
+            tx_checksum_offload: true,
+            kube_proxy_cidrs: Vec::new(),
+            egress: None,
+            proxy_all: true,
+            local_port_range: None,
+        };
+        DesiredState {
+            node: Some(node),
+            ..DesiredState::default()
+        }
+    }
+
+    fn address(last: u8) -> IpAddr {
+        match last {
+            0 => [0; 4].into(),
+            _ => [198, 18, 0, last].into(),
+        }
+    }
+
+    fn update() -> impl Strategy<Value = Update> {
+        let range = (0..4u8, 30..=32u8)
+            .prop_map(|(last, length)| IpNet::new_assert(address(last + 4), length).trunc());
+        let sources = prop::option::of(prop::collection::vec(range, 0..4));
+        let external = (80..82u16, sources).prop_map(|(port, sources)| External {
+            cluster_ip: (address(9), 80).into(),
+            outside: Outside::Host((address(11), port).into()),
+            sources: sources.map(Into::into),
+        });
+        let service = (any::<bool>(), prop::option::of(external));
+        let row = (0..3u8, 80..82u16, prop::option::of(service)).prop_map(|(last, port, row)| {
+            let frontend = Frontend {
+                address: (address(last), port).into(),
+                protocol: Protocol::Tcp,
+            };
+            let service = row.map(|(steered, external)| Service {
+                alias: steered.then(|| Alias::preferred(frontend)),
+                external: external.map(Box::new),
+                ..Service::default()
+            });
+            Update::Service(frontend, service)
+        });
+        let served = (1..3u8, any::<bool>());
+        prop_oneof![
+            row,
+            served.prop_map(|(last, is)| Update::NodePortAddress(address(last), is))
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn changes_add_up_to_what_a_first_write_of_the_same_rows_gives(
+            batches in prop::collection::vec(prop::collection::vec(update(), 1..5), 1..8),
+        ) {
+            let (mut state, mut held, none) = (steering(), Elements::new(), Elements::new());
+            for batch in batches {
+                let rows = Vec::from_iter(batch.iter().map(Update::key));
+                for update in batch {
+                    state.update(update);
+                }
+                let (change, _) = plan(&held, &state, &rows);
+                prop_assert_eq!(&change, &plan(&held, &state, &dirty(&held, &state)).0);
+                prop_assert!(change.deleted.is_subset(&held) && change.added.is_disjoint(&held));
+                change.apply_to(&mut held);
+                prop_assert_eq!(dirty(&held, &state), []);
+                prop_assert_eq!(&held, &plan(&none, &state, &dirty(&none, &state)).0.added);
+            }
+        }
+    }
+}

@@ -4,7 +4,7 @@
 //! keep a former translation, or the lack of one, for as long as its client kept sending.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use seine_model::{Alias, Frontend, NodeNetwork, Protocol};
 
@@ -71,7 +71,6 @@ enum Verdict {
 /// All that the chains go by.
 pub struct Translations<'a> {
     pub node: &'a NodeNetwork,
-    /// The Node's addresses, without those of pools.
     pub own: &'a BTreeSet<IpAddr>,
     pub services: &'a Elements,
     pub mappings: &'a Elements,
@@ -81,7 +80,8 @@ pub struct Translations<'a> {
 impl Translations<'_> {
     pub fn is_stale(&self, flow: &Flow, doubts: &Doubts) -> bool {
         let ends = [flow.client.ip(), flow.server.ip()];
-        if ends.iter().any(|end| doubts.closed.contains(end)) {
+        let is_closed = |end: &IpAddr| doubts.closed.contains(end) && !self.is_own(*end);
+        if ends.iter().any(is_closed) {
             return true;
         }
         // Without its route and rules, even an established connection has nowhere to go.
@@ -191,9 +191,7 @@ impl Translations<'_> {
 
     fn mapping(&self, dialled: Frontend) -> Option<SocketAddr> {
         let address = dialled.address.ip();
-        let unserved =
-            matches!(address, IpAddr::V6(a) if a.is_loopback() || a.is_unicast_link_local());
-        if unserved || !self.is_own(address) {
+        if address == Ipv6Addr::LOCALHOST || !self.is_own(address) {
             return None;
         }
         MappingOwner::ALL.into_iter().find_map(|owner| {

@@ -17,6 +17,8 @@ use seine_model::{
 };
 
 pub const PATIENCE: Duration = Duration::from_secs(20);
+/// Indices into the pairs of addresses.
+pub const FAMILIES: [usize; 2] = [0, 1];
 pub const NODE: [&str; 2] = ["198.18.0.11", "fd5e:18::11"];
 pub const OUTSIDE: [&str; 2] = ["198.18.0.100", "fd5e:18::100"];
 pub const POD: [&str; 2] = ["10.244.1.2", "fd5e:244:1::2"];
@@ -118,12 +120,25 @@ impl Netns {
 /// Sends one datagram and its answer, neither twice, and returns the source that the server saw.
 #[track_caller]
 pub fn exchange(client: &UdpSocket, server: &UdpSocket) -> SocketAddr {
-    let dialled = server.local_addr().unwrap();
+    exchange_at(client, server.local_addr().unwrap(), server)
+}
+
+/// As [`exchange`], where `dialled` should lead to the server.
+#[track_caller]
+pub fn exchange_at(client: &UdpSocket, dialled: SocketAddr, server: &UdpSocket) -> SocketAddr {
     client.send_to(b"?", dialled).unwrap();
     let (_, seen) = server.recv_from(&mut [0; 8]).expect("no request");
     server.send_to(b"!", seen).unwrap();
     assert_eq!(client.recv_from(&mut [0; 8]).expect("no reply").1, dialled);
     seen
+}
+
+#[track_caller]
+pub fn assert_silent(socket: &UdpSocket) {
+    socket.set_nonblocking(true).unwrap();
+    let heard = socket.recv_from(&mut [0; 8]).map_err(|error| error.kind());
+    assert_eq!(heard, Err(std::io::ErrorKind::WouldBlock));
+    socket.set_nonblocking(false).unwrap();
 }
 
 pub struct Node {
@@ -282,6 +297,38 @@ END",
             ));
         }
         pod
+    }
+
+    pub fn count(&self, counter: &str) -> u64 {
+        let text = self.sh(&format!("nft list counter inet seine {counter}"));
+        let mut words = text.split_whitespace().skip_while(|w| *w != "packets");
+        words.nth(1).unwrap().parse().unwrap()
+    }
+
+    #[track_caller]
+    pub fn expect_count(&self, counter: &str, packets: u64) {
+        eventually(counter, || self.count(counter) >= packets);
+        assert_eq!(self.count(counter), packets);
+    }
+
+    pub fn tracked(&self) -> String {
+        self.sh("conntrack -L -f ipv4; conntrack -L -f ipv6")
+    }
+
+    /// Counts the transactions of nftables.
+    pub fn generation(&self) -> u32 {
+        let ask = || netlink_sys::Socket::new(netlink_sys::protocols::NETLINK_NETFILTER);
+        let socket = self.netns.run(ask).unwrap();
+        let kind = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_GETGEN) as u16;
+        let mut request = [0; 20];
+        let mut header = netlink_packet_core::NetlinkBuffer::new(&mut request);
+        header.set_length(20);
+        header.set_message_type(kind);
+        header.set_flags(netlink_packet_core::NLM_F_REQUEST);
+        socket.send(&request, 0).unwrap();
+        // The first attribute, after the two headers.
+        let (reply, _) = socket.recv_from_full().unwrap();
+        u32::from_be_bytes(reply[24..28].try_into().unwrap())
     }
 
     pub fn routes(&self) -> String {

@@ -6,6 +6,7 @@ mod firewall;
 mod fixture;
 mod marks;
 mod monitor;
+mod nat;
 mod neighbours;
 mod node;
 mod peers;

@@ -9,11 +9,10 @@ use std::time::{Duration, Instant};
 
 use seine_model::{EgressIp, EgressMode, RowKey, Tenure};
 
-use crate::fixture::{Netns, Node, OUTSIDE, POD, eventually, exchange, ip};
+use crate::fixture::{FAMILIES, Netns, Node, OUTSIDE, POD, assert_silent, exchange, ip};
 
 pub const EGRESS: [&str; 2] = ["198.18.0.200", "fd5e:18::200"];
 const SECOND: [&str; 2] = ["198.18.0.201", "fd5e:18::201"];
-const FAMILIES: [usize; 2] = [0, 1];
 
 fn held(mark: usize, tenure: Tenure) -> EgressIp {
     let mark = (mark as u32).try_into().unwrap();
@@ -66,29 +65,13 @@ impl Node {
         self.apply(&rows);
     }
 
-    fn mark(&self, [v4, v6]: [u32; 2]) {
+    pub fn mark(&self, [v4, v6]: [u32; 2]) {
         self.sh(&format!(
             "nft 'add table inet switch; flush table inet switch
                   add chain inet switch in {{ type filter hook prerouting priority -500; }}
                   add rule inet switch in iifname seine-gw0 meta nfproto ipv4 meta mark set {v4}
                   add rule inet switch in iifname seine-gw0 meta nfproto ipv6 meta mark set {v6}'"
         ));
-    }
-
-    fn count(&self, counter: &str) -> u64 {
-        let text = self.sh(&format!("nft list counter inet seine {counter}"));
-        let mut words = text.split_whitespace().skip_while(|w| *w != "packets");
-        words.nth(1).unwrap().parse().unwrap()
-    }
-
-    #[track_caller]
-    fn expect_count(&self, counter: &str, packets: u64) {
-        eventually(counter, || self.count(counter) >= packets);
-        assert_eq!(self.count(counter), packets);
-    }
-
-    fn tracked(&self) -> String {
-        self.sh("conntrack -L -f ipv4; conntrack -L -f ipv6")
     }
 
     /// The line of `ip address` for one address, or nothing.
@@ -131,12 +114,4 @@ impl Flow {
 #[track_caller]
 fn assert_sources(flows: &[Flow; 2], wanted: [&str; 2]) {
     assert_eq!([flows[0].source(), flows[1].source()], wanted.map(ip));
-}
-
-#[track_caller]
-fn assert_silent(socket: &UdpSocket) {
-    socket.set_nonblocking(true).unwrap();
-    let heard = socket.recv_from(&mut [0; 8]).map_err(|error| error.kind());
-    assert_eq!(heard, Err(std::io::ErrorKind::WouldBlock));
-    socket.set_nonblocking(false).unwrap();
 }

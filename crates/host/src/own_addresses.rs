@@ -1,0 +1,27 @@
+//! Which local addresses are the Node's own, to serve ports at.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use crate::Error;
+use crate::egress::is_pool_address;
+use crate::netlink::Rtnetlink;
+
+/// kube-proxy in IPVS mode makes every Service's address local, by putting it on this link.
+pub const IPVS_LINK: &str = "kube-ipvs0";
+
+/// Not those of pools or of Services, and none that is link-local in IPv6.
+pub fn list(netlink: &mut Rtnetlink) -> Result<BTreeSet<IpAddr>, Error> {
+    let ipvs = netlink.link(IPVS_LINK)?.map(|link| link.index);
+    let mut addresses = netlink.addresses(None)?;
+    addresses.retain(|address| {
+        let link_local = address.is_link_local() && address.net.addr().is_ipv6();
+        Some(address.link) != ipvs && !is_pool_address(address) && !link_local
+    });
+    Ok(addresses.iter().map(|address| address.net.addr()).collect())
+}
+
+/// `None` where the routing table can tell, which needs no agent to follow a change.
+pub fn beside_ipvs(netlink: &mut Rtnetlink) -> Result<Option<BTreeSet<IpAddr>>, Error> {
+    netlink.link(IPVS_LINK)?.map(|_| list(netlink)).transpose()
+}
