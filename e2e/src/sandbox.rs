@@ -84,7 +84,12 @@ impl<'a> Plugin<'a> {
     }
 
     pub fn add(&self, sandbox: &mut Sandbox) -> Result<()> {
-        let result = self.call("ADD", Some(sandbox), json!({}))?;
+        self.add_with(sandbox, json!({}))
+    }
+
+    /// `overlay` is written over the config.
+    pub fn add_with(&self, sandbox: &mut Sandbox, overlay: Value) -> Result<()> {
+        let result = self.call("ADD", Some(sandbox), overlay)?;
         let address =
             |entry: &Value| -> Result<IpAddr> { Ok(IpNet::deserialize(&entry["address"])?.addr()) };
         let ips = result["ips"].as_array().context("the result has no ips")?;

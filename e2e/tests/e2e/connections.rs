@@ -10,8 +10,8 @@ use etherparse::TcpHeaderSlice;
 use seine_e2e::Setup::{Dual, Ipv6, Tuned};
 use seine_e2e::packet::{self, Raw};
 use seine_e2e::{
-    AWAY, Cluster, Connection, HOME, Protocol, SILENCE, Server, Service, Stack, Suite, TIMEOUT,
-    eventually,
+    AWAY, Cluster, Connection, Entrance, HOME, Protocol, SILENCE, Server, Service, Stack, Suite,
+    TIMEOUT, eventually,
 };
 
 pub fn register(suite: &mut Suite) {
@@ -48,38 +48,44 @@ fn one_source_port_reaches_one_backend_by_three_addresses(cluster: &Cluster) -> 
             Service::of(cluster, &[&server])?,
         );
         for family in 0..server.addresses.len() {
-            let mut targets =
-                [&one.addresses, &other.addresses, &server.addresses].map(|all| all[family]);
-            // The sockets are connected, so a reply from another address would not count.
-            for _each_one_first in 0..targets.len() {
-                let port = Server::free_port();
-                let mut at_once = Vec::new();
-                for to in targets {
-                    let mut flow = client.flow_from(port, to)?;
-                    flow.ask(TIMEOUT)?;
-                    at_once.push((client.connect_from(port, to, SILENCE)?, flow));
-                }
-                for (connection, flow) in &mut at_once {
-                    connection.echo(1000)?;
-                    flow.ask(TIMEOUT)?;
-                }
-                targets.rotate_left(1);
-            }
-
-            let port = Server::free_port();
-            for to in targets.repeat(3) {
-                client.flow_from(port, to)?.ask(TIMEOUT)?;
-                let connection = client.connect_from(port, to, SILENCE)?;
-                connection.echo(1000)?;
-                connection.abort()?;
-            }
-            let port = Server::free_port();
-            for to in targets {
-                let mut stream = client.connect_from(port, to, SILENCE)?.stream;
-                stream.shutdown(Shutdown::Write)?;
-                assert_eq!(stream.read(&mut [0])?, 0);
-            }
+            let all = [&one.addresses, &other.addresses, &server.addresses];
+            one_source_port_reaches(client, &all.map(|addresses| addresses[family].into()))?;
         }
+    }
+    Ok(())
+}
+
+/// Dials entrances of one server and one family from a single port, at once and in turn. The
+/// sockets are connected, so a reply from another address would not count.
+pub fn one_source_port_reaches(client: &Stack, entrances: &[Entrance]) -> Result<()> {
+    let mut targets = entrances.to_vec();
+    for _each_one_first in entrances {
+        let port = Server::free_port();
+        let mut at_once = Vec::new();
+        for to in &targets {
+            let mut flow = client.flow_from(port, to.udp)?;
+            flow.ask(TIMEOUT)?;
+            at_once.push((client.connect_from(port, to.tcp, SILENCE)?, flow));
+        }
+        for (connection, flow) in &mut at_once {
+            connection.echo(1000)?;
+            flow.ask(TIMEOUT)?;
+        }
+        targets.rotate_left(1);
+    }
+
+    let port = Server::free_port();
+    for to in targets.repeat(3) {
+        client.flow_from(port, to.udp)?.ask(TIMEOUT)?;
+        let connection = client.connect_from(port, to.tcp, SILENCE)?;
+        connection.echo(1000)?;
+        connection.abort()?;
+    }
+    let port = Server::free_port();
+    for to in targets {
+        let mut stream = client.connect_from(port, to.tcp, SILENCE)?.stream;
+        stream.shutdown(Shutdown::Write)?;
+        assert_eq!(stream.read(&mut [0])?, 0);
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! Which endpoint a connection gets, as endpoints come and go.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
@@ -94,7 +95,7 @@ fn flows(cluster: &Cluster, addresses: &[SocketAddr]) -> Result<Vec<Flow>> {
         .collect()
 }
 
-fn moves_to(flow: &mut Flow, server: &Server, limit: Duration) -> Result<()> {
+pub fn moves_to(flow: &mut Flow, server: &Server, limit: Duration) -> Result<()> {
     within(limit, &format!("UDP to move to {}", server.name), || {
         let answered = flow.ask(SILENCE)?.server;
         ensure!(answered == server.name, "{answered} answered");
@@ -102,7 +103,7 @@ fn moves_to(flow: &mut Flow, server: &Server, limit: Duration) -> Result<()> {
     })
 }
 
-fn is_refused(flow: &mut Flow) -> Result<()> {
+pub fn is_refused(flow: &mut Flow) -> Result<()> {
     eventually("an ICMP error", || match flow.ask(SILENCE) {
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(()),
         other => bail!("{other:?}"),
@@ -231,14 +232,30 @@ fn open_tcp_keeps_a_removed_endpoint_and_new_tcp_never_gets_it(cluster: &Cluster
 fn udp_moves_off_a_removed_endpoint(cluster: &Cluster) -> Result<()> {
     let [old, new] = Server::group([&cluster.far, &cluster.near])?;
     let service = Service::of(cluster, &[&old])?;
-    let mut flows = flows(cluster, &service.addresses)?;
+    udp_follows_the_backend(
+        flows(cluster, &service.addresses)?,
+        &old,
+        || service.set_servers(&[&new]).map(|()| &new),
+        || service.set_servers(&[]),
+    )
+}
+
+/// Checks that flows to `old` move to the server that `replace` returns, and are refused after
+/// `remove`.
+pub fn udp_follows_the_backend<S: Borrow<Server>>(
+    mut flows: Vec<Flow>,
+    old: &Server,
+    replace: impl FnOnce() -> Result<S>,
+    remove: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     for flow in &mut flows {
         assert_eq!(flow.ask(TIMEOUT)?.server, old.name);
     }
 
-    service.set_servers(&[&new])?;
+    let new = replace()?;
+    let new = new.borrow();
     for flow in &mut flows {
-        moves_to(flow, &new, Duration::from_secs(2))?;
+        moves_to(flow, new, Duration::from_secs(2))?;
     }
     let at_old = old.datagrams();
     for flow in &mut flows {
@@ -247,7 +264,7 @@ fn udp_moves_off_a_removed_endpoint(cluster: &Cluster) -> Result<()> {
         }
     }
 
-    service.set_servers(&[])?;
+    remove()?;
     flows.iter_mut().try_for_each(is_refused)?;
     let at_new = new.datagrams();
     flows.iter_mut().try_for_each(is_refused)?;

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use nix::sys::socket::{setsockopt, sockopt};
 use seine_e2e::Setup::{Dual, Iptables, Ipv6, Nftables, NoEncap, SmallRange, Tuned};
 use seine_e2e::packet::{self, udp_overhead};
-use seine_e2e::{AWAY, Cluster, HOME, PodSpec, Server, Service, Stack, Suite, TIMEOUT};
+use seine_e2e::{AWAY, Cluster, Flow, HOME, PodSpec, Server, Service, Stack, Suite, TIMEOUT};
 use seine_lab::Namespace;
 use serde_json::json;
 
@@ -63,6 +63,15 @@ fn targets(cluster: &Cluster, stacks: &[&Stack]) -> Result<(Vec<Server>, Vec<Soc
     Ok((servers, addresses))
 }
 
+/// Every size around the Pods' `mtu` and the link's, and some far from them.
+pub fn any_size_returns_whole(client: &Stack, to: SocketAddr, mtu: usize) -> Result<()> {
+    let (flow, mut sizes) = (
+        client.flow(to)?,
+        (mtu - 100..mtu + 100).chain([0, 1, 4000, 60_000]),
+    );
+    Ok(sizes.try_for_each(|size| flow.echo(size))?)
+}
+
 fn datagrams_of_any_size_return_whole(cluster: &Cluster) -> Result<()> {
     let Cluster {
         client,
@@ -74,10 +83,7 @@ fn datagrams_of_any_size_return_whole(cluster: &Cluster) -> Result<()> {
     let (_servers, addresses) = targets(cluster, &[near, far, client])?;
     let mtu = client.mtu("eth0")?;
     for to in addresses {
-        let flow = client.flow(to)?;
-        for size in (mtu - 100..mtu + 100).chain([0, 1, 4000, 60_000]) {
-            flow.echo(size)?;
-        }
+        any_size_returns_whole(client, to, mtu)?;
     }
     let (_servers, addresses) = targets(cluster, &[outside])?;
     for to in addresses {
@@ -98,27 +104,37 @@ fn fragments_may_come_in_reverse(cluster: &Cluster) -> Result<()> {
         client, near, far, ..
     } = cluster;
     let (_servers, addresses) = targets(cluster, &[near, far])?;
-    for to in addresses {
-        for size in [1300, 4000, 60_000] {
-            let flow = client.flow(to)?;
-            let from = flow.socket.local_addr()?;
-            flow.echo_with(size, |payload| {
-                let fragments = packet::fragments(from, to, payload).map_err(io::Error::other)?;
-                let mut reversed = fragments.iter().rev();
-                reversed.try_for_each(|fragment| packet::send(client, to, fragment))
-            })?;
-        }
+    let mut addresses = addresses.into_iter();
+    addresses.try_for_each(|to| reversed_fragments_return_whole(client, to))
+}
+
+pub fn reversed_fragments_return_whole(client: &Stack, to: SocketAddr) -> Result<()> {
+    for size in [1300, 4000, 60_000] {
+        let flow = client.flow(to)?;
+        flow.echo_with(size, |payload| in_fragments(client, &flow, payload, true))?;
     }
     Ok(())
+}
+
+pub fn in_fragments(client: &Stack, flow: &Flow, payload: &[u8], reversed: bool) -> io::Result<()> {
+    let (from, to) = (flow.socket.local_addr()?, flow.socket.peer_addr()?);
+    let mut fragments = packet::fragments(from, to, payload).map_err(io::Error::other)?;
+    if reversed {
+        fragments.reverse();
+    }
+    let mut fragments = fragments.iter();
+    fragments.try_for_each(|fragment| packet::send(client, to, fragment))
 }
 
 fn a_narrow_link_on_the_way_out_is_discovered(cluster: &Cluster) -> Result<()> {
     transfers_over_a_narrow_link(cluster, &cluster.client).map(drop)
 }
 
-/// Moves 10 MB each way with a host in 198.19.16.0/24 and fd5e:0:0:20::/64, also by ClusterIP.
-/// Returns the sources that it saw.
-pub fn transfers_over_a_narrow_link(cluster: &Cluster, client: &Stack) -> Result<BTreeSet<IpAddr>> {
+/// Runs `test` with a host in 198.19.16.0/24 and fd5e:0:0:20::/64, on a 1280-byte link of `outside`.
+pub fn behind_a_narrow_link<T>(
+    cluster: &Cluster,
+    test: impl FnOnce(&Stack) -> Result<T>,
+) -> Result<T> {
     let outside = &cluster.outside;
     let beyond = Stack {
         name: "beyond".into(),
@@ -138,22 +154,36 @@ pub fn transfers_over_a_narrow_link(cluster: &Cluster, client: &Stack) -> Result
         outside.sysctl("ipv6/conf/all/forwarding", on)
     };
     forward(1)?;
-
-    let server = seine_e2e::eventually("the new addresses", || Server::start(&beyond))?;
-    let service = Service::create(cluster, json!({}))?;
-    service.set_servers(&[&server])?;
-    service.gives(client, &[&server])?;
-    let mut sources = BTreeSet::new();
-    for &to in service.addresses.iter().chain(&server.addresses) {
-        let connection = client.connect(to)?;
-        connection.echo(10 << 20)?;
-        sources.insert(connection.greeting.source);
-        let route = client.run(&format!("ip route get {}", to.ip()))?;
-        assert!(route.contains("mtu 1280"), "{route}");
-    }
+    let value = test(&beyond)?;
     outside.run("ip link delete narrow")?;
     forward(0)?;
-    Ok(sources)
+    Ok(value)
+}
+
+/// Checks that an ICMP error has told `sender` of the narrow link on the way to `peer`.
+pub fn knows_the_narrow_link(sender: &Stack, peer: IpAddr) -> Result<()> {
+    let route = sender.run(&format!("ip route get {peer}"))?;
+    ensure!(route.contains("mtu 1280"), "{} has {route}", sender.name);
+    Ok(())
+}
+
+/// Moves 10 MB each way with a host behind a narrow link, also by ClusterIP. Returns the sources
+/// that it saw.
+pub fn transfers_over_a_narrow_link(cluster: &Cluster, client: &Stack) -> Result<BTreeSet<IpAddr>> {
+    behind_a_narrow_link(cluster, |beyond| {
+        let server = seine_e2e::eventually("the new addresses", || Server::start(beyond))?;
+        let service = Service::create(cluster, json!({}))?;
+        service.set_servers(&[&server])?;
+        service.gives(client, &[&server])?;
+        let mut sources = BTreeSet::new();
+        for &to in service.addresses.iter().chain(&server.addresses) {
+            let connection = client.connect(to)?;
+            connection.echo(10 << 20)?;
+            sources.insert(connection.greeting.source);
+            knows_the_narrow_link(client, to.ip())?;
+        }
+        Ok(sources)
+    })
 }
 
 /// Sends packets as large as the client's MTU, which nothing on the way may cut or lose.

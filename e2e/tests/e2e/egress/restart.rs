@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill};
-use seine_e2e::{Cluster, Server, Setup, Suite, eventually, repeating, without_loss};
+use seine_e2e::{Cluster, Server, Setup, Suite, eventually, repeating};
 use serde_json::json;
 
 use super::link::{self, Asker};
@@ -13,6 +13,7 @@ use super::objects::Pods;
 use super::pool::{Egress, Pool, on};
 use super::sources::{comes_to_leave_from, leaves_from};
 use super::{THIRD, settings};
+use crate::ports::ways::without_loss_any_way_in;
 
 pub fn register(suite: &mut Suite) {
     suite.alone(
@@ -131,7 +132,7 @@ fn rolling_and_killing_the_agents_moves_nothing_and_loses_nothing(cluster: &Clus
             egress.settles_all_on(owner)?;
             spare.settles_all_on(other)
         };
-        without_loss(cluster, || repeating(unmoved, disturb))?;
+        without_loss_any_way_in(cluster, || repeating(unmoved, disturb))?;
         Ok(lab.wait_ready()?)
     })
 }

@@ -28,7 +28,7 @@ mod status;
 mod traffic;
 mod unsupported;
 pub mod webhook;
-mod yaml;
+pub mod yaml;
 
 use seine_e2e::Suite;
 

@@ -1,15 +1,15 @@
 //! Policy and all that follows a first packet: open connections, fragments and ICMP errors.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
 use seine_e2e::Setup::Dual;
 use seine_e2e::matrix::Outcome;
-use seine_e2e::{Cluster, Flow, Grid, SILENCE, Server, Service, Stack, Suite, TIMEOUT, packet};
+use seine_e2e::{Cluster, Flow, Grid, SILENCE, Server, Service, Suite, TIMEOUT};
 
 use super::yaml::{antrea_policy, kubernetes_policy};
-use crate::mtu;
+use crate::mtu::{self, in_fragments};
 
 pub fn register(suite: &mut Suite) {
     suite.on_grid(
@@ -91,16 +91,6 @@ fn a_new_deny_spares_an_open_connection_but_not_a_udp_flow(grid: &Grid) -> Resul
         connections.iter().try_for_each(|open| open.echo(100_000))?;
     }
     Ok(())
-}
-
-fn in_fragments(client: &Stack, flow: &Flow, payload: &[u8], reversed: bool) -> io::Result<()> {
-    let (from, to) = (flow.socket.local_addr()?, flow.socket.peer_addr()?);
-    let mut fragments = packet::fragments(from, to, payload).map_err(io::Error::other)?;
-    if reversed {
-        fragments.reverse();
-    }
-    let mut fragments = fragments.iter();
-    fragments.try_for_each(|fragment| packet::send(client, to, fragment))
 }
 
 fn no_fragment_of_a_denied_datagram_arrives_in_either_order(grid: &Grid) -> Result<()> {
