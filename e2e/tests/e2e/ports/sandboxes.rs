@@ -23,7 +23,7 @@ pub fn register(suite: &mut Suite) {
         a_newer_sandbox_takes_the_host_port_and_check_and_gc_know_it,
     );
     suite
-        .shared(&[Dual], a_static_pod_is_published_on_its_mirror)
+        .alone(&[Dual], a_static_pod_is_published_on_its_mirror)
         .extended();
     suite.alone(&[Dual], damaged_files_lose_no_port).extended();
 }
