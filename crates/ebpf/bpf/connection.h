@@ -25,17 +25,36 @@ static __always_inline bool poses_as_node(const struct match *m, const struct pa
 	return m->connection->traits & ~p->traits & TRAIT_FROM_NODE && (m->side & 1) == CLIENT;
 }
 
-/* Verified with each caller, which spares every packet a copy of its flow. */
-static __noinline int carry_unless_in_doubt(const struct packet *p, struct hop *hop, struct doubt *d)
+/* A UDP client may come by two links from one port, as a Node does that dials a Pod and its hostPort.
+ * Nothing else marks its second flow as new. Any other client has only moved, with the tunnel.
+ */
+static __always_inline bool may_change_links(const struct match *m, const struct packet *p)
+{
+	return (m->side & 1) == SERVER || p->flow.protocol != IPPROTO_UDP;
+}
+
+static __always_inline int carry_unless_in_doubt(const struct packet *p, struct hop *hop,
+						 struct doubt *d, const bool strayed)
 {
 	__u32 now = now_seconds();
 	struct match m;
 
-	if (!find_connection(&p->flow, now, &m))
+	if (!find_connection(&p->flow, now, &m) || (strayed && !may_change_links(&m, p)))
 		return UNTRACKED;
 	if (is_stale(&m, d) || opens_connection(p) || poses_as_node(&m, p))
 		return raise_doubt(d, &m);
 	return carry(&m, p, hop, now);
+}
+
+/* These two are verified with each caller, which spares every packet a copy of its flow. */
+static __noinline int carry_on_own_link(const struct packet *p, struct hop *hop, struct doubt *d)
+{
+	return carry_unless_in_doubt(p, hop, d, false);
+}
+
+static __noinline int carry_on_other_link(const struct packet *p, struct hop *hop, struct doubt *d)
+{
+	return carry_unless_in_doubt(p, hop, d, true);
 }
 
 __verified_alone int carry_reviewed(const struct packet *p, struct hop *hop, const struct doubt *d)
@@ -47,13 +66,18 @@ __verified_alone int carry_reviewed(const struct packet *p, struct hop *hop, con
 	return carry(&m, p, hop, now_seconds());
 }
 
+/* Takes what `carry_unless_in_doubt` returned. Returns as `review` does. */
+static __always_inline int settle_doubt(int result, const struct packet *p, struct hop *hop,
+					const struct doubt *d)
+{
+	return result != IN_DOUBT ? result : review(p, hop, d) ?: carry_reviewed(p, hop, d);
+}
+
 /* Fills `hop` from the packet's connection. Returns as `review` does. */
 static __always_inline int continue_connection(const struct packet *p, struct hop *hop,
 					       struct doubt *d)
 {
-	int result = carry_unless_in_doubt(p, hop, d);
-
-	return result != IN_DOUBT ? result : review(p, hop, d) ?: carry_reviewed(p, hop, d);
+	return settle_doubt(carry_on_own_link(p, hop, d), p, hop, d);
 }
 
 /* The other link on which a packet's connection may expect it, or LINK_NONE.
@@ -80,7 +104,7 @@ static __always_inline int continue_on_other_link(struct packet *p, struct hop *
 	if (other == LINK_NONE)
 		return UNTRACKED;
 	p->flow.link = other;
-	result = continue_connection(p, hop, d);
+	result = settle_doubt(carry_on_other_link(p, hop, d), p, hop, d);
 	p->flow.link = link;
 	return result;
 }

@@ -270,6 +270,7 @@ behaviours! {
         without_a_tunnel_a_remote_endpoint_is_behind_the_gateway,
         an_alias_counts_on_the_gateway_alone_and_nothing_else_does,
         clients_with_one_source_port_each_get_their_own_replies,
+        a_client_that_comes_by_gateway_and_by_tunnel_has_two_connections,
         each_list_refuses_or_drops_by_itself_when_it_is_empty,
         errors_and_fragments_follow_a_steered_flow_both_ways,
     }

@@ -113,6 +113,26 @@ pub fn clients_with_one_source_port_each_get_their_own_replies(backend: Backend)
     stage.assert_quiet();
 }
 
+/// As another Node does that dials a Pod's hostPort, which the host translates, and the Pod itself.
+pub fn a_client_that_comes_by_gateway_and_by_tunnel_has_two_connections(backend: Backend) {
+    let stage = Stage::new(backend, Plan::default());
+    let remote = &stage.bed.nodes[1];
+    let afar = remote.take_over_gateway();
+    for family in families() {
+        let end = stage.end(Place::LocalPod, family);
+        let calls = [&stage.gateway, &afar].map(|wire| Call {
+            wire,
+            from: SocketAddr::new(remote.address(family), 40_000),
+            dialled: end.address,
+            ..stage.call(Client::Outside, end.address, Protocol::Udp)
+        });
+        let seen = calls.map(|call| call.reaches(end));
+        assert_ne!(seen[0], seen[1]);
+        assert_eq!(calls.map(|call| call.reaches(end)), seen);
+    }
+    stage.assert_quiet();
+}
+
 #[track_caller]
 fn assert_refused(call: Call<'_>) {
     call.is_dropped(DropReason::NoEndpoint);
