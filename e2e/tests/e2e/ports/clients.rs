@@ -118,20 +118,29 @@ fn ingress_policy_judges_the_client_and_the_pods_port(cluster: &Cluster) -> Resu
                     Arrivals::at(&pod, open.port)?,
                     Arrivals::at(&pod, closed.port)?,
                 ];
-                let stranger = [client, outside][turn];
+                let (stranger, port) = ([client, outside][turn], Server::free_port());
                 for (from, entrances) in [
                     (stranger, entrances),
                     (&away, entrances),
                     (allowed, other_entrances),
                 ] {
-                    knock(from, entrances)?;
+                    knock(from, port, entrances)?;
                 }
                 // Its silence is also the time for the knocks to arrive.
                 let silence = stranger.flow(entrances[0].udp)?.ask(SILENCE);
                 ensure!(silence.is_err(), "{} got {silence:?}", stranger.name);
-                arrivals.iter().try_for_each(Arrivals::none)?;
+                for arrivals in arrivals {
+                    // The last round's connections may still be closing.
+                    let senders = arrivals.take()?;
+                    let knocked = senders.iter().any(|sender| sender.port() == port);
+                    ensure!(!knocked, "{senders:?} arrived");
+                }
 
+                let arrivals = Arrivals::at(&pod, open.port)?;
+                knock(allowed, port, entrances)?;
                 allowed.enters(entrances, open)?;
+                let knocked = arrivals.take()?.iter().any(|sender| sender.port() == port);
+                ensure!(knocked, "not even an allowed knock arrives");
                 // A Node may always reach its Pods.
                 home.enters(other_entrances, closed)?;
             }
@@ -141,9 +150,9 @@ fn ingress_policy_judges_the_client_and_the_pods_port(cluster: &Cluster) -> Resu
 }
 
 /// Sends the first packet of a connection and of a flow to each entrance.
-fn knock(client: &Stack, entrances: &[Entrance]) -> Result<()> {
+fn knock(client: &Stack, port: u16, entrances: &[Entrance]) -> Result<()> {
     for &Entrance { tcp, udp } in entrances {
-        let from = (client.address_for(tcp), Server::free_port()).into();
+        let from = (client.address_for(tcp), port).into();
         packet::send(client, tcp, &packet::syn(from, tcp)?)?;
         packet::send(client, udp, &packet::udp(from, udp, b"knock")?)?;
     }

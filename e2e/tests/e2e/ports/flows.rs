@@ -200,6 +200,9 @@ fn replies_to_other_pods_and_a_stream_to_a_replaced_pod_never_go_astray(
     publishing(cluster, &app, service_ports(&[old.port]))?;
     let published = Published::becomes(cluster, &pod, &both(&[old.port]))?;
     let tally = Tally::of(&node, &old)?;
+    // Refusing the stream would use up what the Node may send `outside`, which other tests await.
+    node.sysctl("ipv4/icmp_ratelimit", 0)?;
+    node.sysctl("ipv6/icmp/ratelimit", 0)?;
     let dial_out_beside = |backend: &Stack, server: &Server, published: &Published| {
         let arrivals = Arrivals::at(backend, server.port)?;
         let mut ports = Vec::from_iter(published.entries.iter().map(|entry| entry.at.port()));

@@ -163,7 +163,7 @@ fn a_full_range_is_reported_and_recovers_when_a_port_is_freed(cluster: &Cluster)
             "events --field-selector=involvedObject.name={},reason=NodePortLocalRangeFull",
             late.name
         );
-        let event = cluster.get(&about)?["items"][0].take();
+        let event = cluster.get(&about)?["items"][0].clone();
         ensure!(!event.is_null(), "there is none");
         Ok(event)
     })?;

@@ -101,7 +101,7 @@ fn a_bad_range_is_reported_and_a_new_one_moves_the_ports(cluster: &Cluster) -> R
     let service = publishing(cluster, &app, service_ports(&[server.port]))?;
     let old = Published::becomes(cluster, &pod, &both(&[server.port]))?;
 
-    for range in ["61000", "62000-61000", "65000-66000", "32000-33000"] {
+    for range in ["61000-", "62000-61000", "65000-66000", "32000-33000"] {
         cluster.begin_upgrade(&[&format!("nodePortLocal.portRange={range}")])?;
         eventually(&format!("{range} to be reported"), || {
             let log = cluster.agent(AWAY).log();
