@@ -45,8 +45,8 @@ impl SecondApiServer {
     /// Returns when it is ready. There can be one at a time.
     pub fn start(lab: &Lab) -> Result<Self> {
         let address: IpAddr = lab.options.ip_family.pick(
-            Ipv4Addr::new(198, 18, 0, 9).into(),
-            Ipv6Addr::new(0xfd5e, 0, 0, 0x18, 0, 0, 0, 9).into(),
+            Ipv4Addr::new(198, 18, 0, 1).into(),
+            Ipv6Addr::new(0xfd5e, 0, 0, 0x18, 0, 0, 0, 1).into(),
         )[0];
         let host = lab.machine(Host::ControlPlane);
         // Deprecated, so that the host never dials from it.

@@ -143,17 +143,22 @@ fn an_agent_leaves_a_frozen_server_and_its_watches_follow(cluster: &Cluster) -> 
     let original = agent_file(cluster)?;
     let mut file: Value = serde_saphyr::from_str(&original)?;
     file["kubeAPIServerOverride"] = format!("{}, {first}", second.url()).into();
-    let logs = Logs::from_now(cluster);
-    start_agent_with(cluster, &file.to_string())?;
-    eventually("the new agent", || {
-        ensure!(
-            !logs.lines(&second.url())[0].is_empty(),
-            "it has not started"
-        );
-        Ok(())
+    // A server that has only just started may be slow enough to be left.
+    let (logs, mut witness) = eventually("an agent that uses the second server", || {
+        let logs = Logs::from_now(cluster);
+        start_agent_with(cluster, &file.to_string())?;
+        eventually("the new agent", || {
+            ensure!(
+                !logs.lines(&second.url())[0].is_empty(),
+                "it has not started"
+            );
+            Ok(())
+        })?;
+        cluster.agent(HOME).settle()?;
+        let witness = Witness::new(cluster)?;
+        ensure!(logs.lines(MOVED)[0].is_empty(), "it has moved already");
+        Ok((logs, witness))
     })?;
-    cluster.agent(HOME).settle()?;
-    let mut witness = Witness::new(cluster)?;
 
     let start = Instant::now();
     second.freeze()?;
