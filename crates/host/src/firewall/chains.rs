@@ -7,7 +7,7 @@ use seine_model::wiring::{EGRESS_REPLY_MARK, FROM_NODE_MARK, UNJUDGED_MARK};
 use seine_model::{Family, NodeNetwork};
 
 use super::words::{TUNNEL_COUNTER, UNJUDGED_COUNTER, Words, words};
-use super::{egress_chains, egress_sets, nat_chains, source_ports};
+use super::{egress_chains, egress_sets, nat_chains, source_ports, tunnel_mtu};
 
 pub const MASQUERADE: &str = "node_source";
 
@@ -67,6 +67,7 @@ pub fn chains(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>) -> Vec<Chain> 
                 guard.push(format!("{port} iifname {gateway} {to_egress} {drop}"));
             }
         }
+        guard.extend(tunnel_mtu::rules(node));
     }
     // These stay when no range is left to kube-proxy, as the datapath learns of that after us.
     let unjudged = format!("meta mark & {UNJUDGED_MARK:#x} != 0 iifname {gateway}");

@@ -14,7 +14,8 @@ pub const LOOPBACK_COUNTER: &str = "gateway_to_loopback";
 pub const INTERNAL_COUNTER: &str = "internal_address_misused";
 pub const STRAY_COUNTER: &str = "service_untracked";
 pub const SOURCES_COUNTER: &str = "source_not_allowed";
-pub const COUNTERS: [&str; 8] = [
+pub const TOO_BIG_COUNTER: &str = "peer_too_big";
+pub const COUNTERS: [&str; 9] = [
     TUNNEL_COUNTER,
     UNJUDGED_COUNTER,
     EGRESS_COUNTER,
@@ -23,6 +24,7 @@ pub const COUNTERS: [&str; 8] = [
     INTERNAL_COUNTER,
     STRAY_COUNTER,
     SOURCES_COUNTER,
+    TOO_BIG_COUNTER,
 ];
 /// Holds a number that each change to the peer sets replaces. By it the monitor can tell sets that
 /// were repaired and damaged again from sets that nobody touched.

@@ -5,6 +5,7 @@ mod connections;
 mod guards;
 mod mappings;
 mod records;
+mod sizes;
 mod source_ports;
 mod steering;
 
