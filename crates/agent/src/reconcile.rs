@@ -281,7 +281,7 @@ impl Loop {
                 datapath: self.datapath.as_mut(),
             };
             let mut outcomes = self.reconciler.pass(&mut writers, Instant::now());
-            (self.inbox.services).after_pass(&self.reconciler, Instant::now());
+            self.inbox.services.after_pass(&self.reconciler);
             self.report_enforcement();
             // A refused transaction fails all its rows for one reason, which is worth one line.
             outcomes.dedup_by(|a, b| policy_error(a).is_some_and(|a| Some(a) == policy_error(b)));

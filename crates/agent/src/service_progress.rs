@@ -44,8 +44,8 @@ pub struct ServiceProgress {
 }
 
 impl ServiceProgress {
-    /// When the loop last had no Service row to write. It says so every few seconds, so this stands
-    /// still if the loop does. `None` until every row has been tried once.
+    /// The kernel has had every change to a Service row from before this time. The loop moves it on
+    /// every few seconds, so it stands still if the loop does. `None` until every row has been tried.
     pub fn settled(&self) -> watch::Receiver<Option<Instant>> {
         self.settled.subscribe()
     }
@@ -60,23 +60,24 @@ impl ServiceProgress {
         Watched { host, refused }
     }
 
-    pub fn after_pass(&mut self, reconciler: &Reconciler, now: Instant) {
+    pub fn after_pass(&mut self, reconciler: &Reconciler) {
         self.requests.retain(|it| !it.written.is_closed());
-        let progress = reconciler.progress(Kind::Service);
-        if !progress.caught_up {
-            return;
+        let caught_up = reconciler.progress(Kind::Service).caught_up;
+        let compared = reconciler.is_compared(Kind::Service);
+        if caught_up || compared {
+            // Each row counts once it has been written, though it may be dirty again by the last.
+            let written = self.requests.extract_if(.., |request| {
+                (request.rows).retain(|row| reconciler.is_dirty(RowKey::Service(*row)));
+                request.rows.is_empty()
+            });
+            written.for_each(Request::grant);
         }
-        let is_dirty = |row: &Frontend| reconciler.is_dirty(RowKey::Service(*row));
-        let written = self
-            .requests
-            .extract_if(.., |it| !it.rows.iter().any(is_dirty));
-        written.for_each(Request::grant);
-
-        let is_settled = progress.dirty == progress.failed
-            && self.refused_by_host.is_empty()
-            && reconciler.is_compared(Kind::Service);
-        if is_settled || self.settled.borrow().is_none() {
-            self.settled.send_replace(Some(now));
+        let is_sound = compared && self.refused_by_host.is_empty();
+        if caught_up
+            && (is_sound || self.settled.borrow().is_none())
+            && let Some(time) = reconciler.tried_through(Kind::Service)
+        {
+            self.settled.send_replace(Some(time));
         }
     }
 }
@@ -184,7 +185,7 @@ mod tests {
                 datapath: &mut self.datapath,
             };
             self.reconciler.pass(&mut writers, self.now);
-            self.progress.after_pass(&self.reconciler, self.now);
+            self.progress.after_pass(&self.reconciler);
             *self.progress.settled().borrow() == Some(self.now)
         }
     }
@@ -203,6 +204,26 @@ mod tests {
         bed.host.unreadable = true;
         bed.reconciler.resync(Kind::Service);
         assert!(!bed.settles());
+    }
+
+    #[test]
+    fn rows_that_change_faster_than_they_are_written_are_no_more_than_two_rounds_behind() {
+        let mut bed = Bed::new();
+        let ports = 1..=1000;
+        ports.clone().for_each(|port| drop(bed.want(port)));
+        bed.reconciler.mark_in_sync(Kind::Service);
+        let (request, mut receipt) = request(ports.clone().map(frontend).collect());
+        bed.progress.add(request);
+        for pass in 1..30 {
+            for port in ports.clone() {
+                bed.reconciler.rewrite(RowKey::Service(frontend(port)));
+            }
+            assert!(!bed.settles());
+            let lag = bed.progress.settled.borrow().map(|time| bed.now - time);
+            assert_eq!(lag.is_some(), pass >= 4, "{pass}");
+            assert!(lag <= Some(Duration::from_mins(8)), "{pass}: {lag:?}");
+            assert_eq!(receipt.has_come(), pass == 4, "{pass}");
+        }
     }
 
     #[test]

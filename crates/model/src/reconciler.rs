@@ -91,6 +91,9 @@ struct Backlog {
     failed: BTreeMap<RowKey, (Retry, WriteError)>,
     /// Where a full batch ended. The next goes on from there, so that busy rows starve no others.
     resume: Option<RowKey>,
+    /// When batches last began at the first row. `None` while one batch takes all.
+    round_began: Option<Instant>,
+    tried_through: Option<Instant>,
 }
 
 impl Backlog {
@@ -103,6 +106,11 @@ impl Backlog {
             .copied();
         let mut batch: BTreeSet<_> = in_turn.by_ref().take(BATCH).collect();
         self.resume = in_turn.next();
+        match self.resume {
+            None => (self.round_began, self.tried_through) = (None, Some(now)),
+            Some(next) if next < from => self.tried_through = self.round_began.replace(now),
+            Some(_) => _ = self.round_began.get_or_insert(now),
+        }
         for row in &batch {
             self.queued.remove(row);
         }
@@ -194,6 +202,12 @@ impl Reconciler {
         backlog.queued.contains(&row) || backlog.failed.contains_key(&row)
     }
 
+    /// Every row that was dirty before this time has been tried since. It moves on even while rows
+    /// change faster than they are written. Policy has none.
+    pub fn tried_through(&self, kind: Kind) -> Option<Instant> {
+        self.backlog(kind).tried_through
+    }
+
     /// Whether the last resync that was asked for has succeeded.
     pub fn is_compared(&self, kind: Kind) -> bool {
         matches!(self.backlog(kind).resync, Resync::Done)
@@ -237,7 +251,8 @@ impl Reconciler {
             self.write(kind, writers, now, &mut outcomes);
             let backlog = self.backlog_mut(kind);
             let compared = matches!(backlog.resync, Resync::Done) || !backlog.in_sync;
-            backlog.caught_up |= compared && backlog.queued.is_empty();
+            let tried = backlog.queued.is_empty() || backlog.tried_through.is_some();
+            backlog.caught_up |= compared && tried;
         }
         outcomes
     }
@@ -269,6 +284,10 @@ impl Reconciler {
         let backlog = self.backlog_mut(kind);
         backlog.compared = true;
         backlog.resync = Resync::Done;
+        if !backlog.caught_up {
+            // Only a round that begins now takes in all that this finds.
+            (backlog.resume, backlog.round_began, backlog.tried_through) = (None, None, None);
+        }
         let mut outcome = None;
         for result in results {
             match result {

@@ -14,11 +14,14 @@ use tracing::warn;
 use super::service::{Address, Handling, Role, port_number};
 
 /// External IPs times ports. One object could ask for millions of rows, and leave the others no room.
-const EXTERNAL_IP_ROWS: usize = 16_384;
+const EXTERNAL_IP_ROWS: usize = 1024;
+/// Every row has its own copy of the endpoints and the source ranges. This bounds the copies for one
+/// Service's external IPs, and those of its ranges at each address.
+const ENTRIES: usize = 65_536;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Exposure {
-    /// All but the ClusterIPs that are served.
+    /// All but the ClusterIPs that are served. The external IPs are last, in ascending order.
     pub addresses: Box<[Address]>,
     /// `externalTrafficPolicy: Local`.
     pub local_only: bool,
@@ -104,6 +107,13 @@ impl Exposure {
         balancers.filter_map(|it| (it.role == Role::LoadBalancer).then_some(it.ip))
     }
 
+    /// The lowest external IP that is too many, where each takes `entries`. One always fits.
+    pub fn first_excess(&self, entries: usize) -> Option<IpAddr> {
+        let others = (self.addresses).partition_point(|it| it.role != Role::ExternalIp);
+        let room = (ENTRIES / entries.max(1)).max(1);
+        self.addresses.get(others + room).map(|it| it.ip)
+    }
+
     /// Whether a row can change with the Node's addresses.
     pub fn depends_on_addresses(&self) -> bool {
         self.local_only || self.source_ranges.is_some()
@@ -128,7 +138,7 @@ impl Exposure {
 
 fn external_ips(spec: &core::ServiceSpec, service: &ObjectName) -> BTreeSet<IpAddr> {
     let listed = spec.external_ips.as_deref().unwrap_or_default();
-    let limit = EXTERNAL_IP_ROWS / spec.ports.as_ref().map_or(0, Vec::len).max(1);
+    let limit = for_each_port(EXTERNAL_IP_ROWS, spec);
     if listed.len() > limit {
         warn!(%service, limit, "ignoring the externalIPs beyond the limit for this many ports");
     }
@@ -161,6 +171,10 @@ fn is_usable(address: IpAddr, service: &ObjectName) -> bool {
 
 fn source_ranges(spec: &core::ServiceSpec, service: &ObjectName) -> Option<Box<[IpNet]>> {
     let listed = spec.load_balancer_source_ranges.as_ref()?;
+    let limit = for_each_port(ENTRIES, spec);
+    if listed.len() > limit {
+        warn!(%service, limit, "the loadBalancerSourceRanges beyond the limit for this many ports admit nobody");
+    }
     // The API server accepts spaces around a range.
     let parse = |text: &String| {
         let range = text.trim().parse::<IpNet>().ok();
@@ -169,5 +183,10 @@ fn source_ranges(spec: &core::ServiceSpec, service: &ObjectName) -> Option<Box<[
         }
         range.map(|range| range.trunc())
     };
-    (!listed.is_empty()).then(|| listed.iter().filter_map(parse).collect())
+    (!listed.is_empty()).then(|| listed.iter().take(limit).filter_map(parse).collect())
+}
+
+fn for_each_port(total: usize, spec: &core::ServiceSpec) -> usize {
+    let ports = spec.ports.as_ref().map_or(0, Vec::len);
+    (total / ports.max(1)).max(1)
 }

@@ -9,7 +9,7 @@ use seine_model::{External, Family, Frontend, Outside, Service, Update};
 
 use super::Location;
 use super::choice::{self, Candidate, Choice};
-use super::claims::Claims;
+use super::claims::{Claim, Claims};
 use super::health::Check;
 use super::service::{Handling, Port, Role, ServiceInfo};
 use super::slice::{Health, Slice};
@@ -122,6 +122,9 @@ impl Index {
         let claim = claim.filter(|claim| claim.handling == Handling::Served)?;
         let service = self.services.get(&claim.service)?;
         let port = &service.ports.get(claim.port as usize)?.port;
+        if claim.role == Role::ExternalIp && self.is_excess(frontend, claim, service) {
+            return None;
+        }
         let family = frontend.family();
         let candidates = self.candidates(&claim.service, port, family);
 
@@ -153,6 +156,26 @@ impl Index {
         Some(row)
     }
 
+    /// Whether an external IP is one of more than a Service with so many endpoints may have.
+    fn is_excess(&self, frontend: Frontend, claim: &Claim, service: &ServiceInfo) -> bool {
+        let endpoints: usize = self
+            .slices(&claim.service)
+            .map(|it| it.endpoints.len())
+            .sum();
+        let exposure = service.exposure.as_ref();
+        let first = exposure.and_then(|it| it.first_excess(endpoints * service.ports.len()));
+        let address = frontend.address.ip();
+        if first == Some(address) && claim.port == 0 {
+            tracing::warn!(service = %claim.service, from = %address, endpoints, "ignoring the externalIPs beyond the limit for this many endpoints");
+        }
+        first.is_some_and(|first| first <= address)
+    }
+
+    fn slices<'a>(&'a self, service: &ObjectName) -> impl Iterator<Item = &'a Slice> + use<'a> {
+        let names = paired_with(&self.slices_by_service, service.clone());
+        names.filter_map(|name| self.slices.get(name))
+    }
+
     fn outside(&self, local: Choice) -> Outside {
         match *local.endpoints {
             [only] if self.host_addresses.contains(&only.ip()) => Outside::Host(only),
@@ -164,7 +187,7 @@ impl Index {
     }
 
     fn check(&self, port: u16) -> Option<Check> {
-        let name = paired_with(&self.health_ports, &port).next()?;
+        let name = paired_with(&self.health_ports, port).next()?;
         let service = self.services.get(name)?;
         let mut endpoints = BTreeSet::new();
         for family in service.cluster_ips.iter().map(Family::of) {
@@ -190,8 +213,7 @@ impl Index {
 
     fn candidates(&self, service: &ObjectName, port: &Port, family: Family) -> Vec<Candidate<'_>> {
         let mut candidates = Vec::new();
-        let slices = paired_with(&self.slices_by_service, service);
-        for slice in slices.filter_map(|slice| self.slices.get(slice)) {
+        for slice in self.slices(service) {
             let target = slice
                 .ports
                 .iter()
@@ -208,12 +230,12 @@ impl Index {
     }
 }
 
-fn paired_with<'a, K: Clone + Ord>(
-    pairs: &'a BTreeSet<(K, ObjectName)>,
-    key: &'a K,
-) -> impl Iterator<Item = &'a ObjectName> {
+fn paired_with<K: Clone + Ord>(
+    pairs: &BTreeSet<(K, ObjectName)>,
+    key: K,
+) -> impl Iterator<Item = &ObjectName> {
     let from_key = pairs.range((key.clone(), ObjectName::default())..);
     from_key
-        .take_while(move |(other, _)| other == key)
+        .take_while(move |(other, _)| *other == key)
         .map(|(_, name)| name)
 }

@@ -44,14 +44,26 @@ struct Entry {
     check: Check,
     /// Those of its endpoints that the kernel is known to have.
     installed: BTreeSet<IpAddr>,
-    /// For the latest rows, and since when the kernel has been behind.
-    awaited: Option<(Receipt, Instant)>,
+    /// At most two, the older first. That one is never replaced, or a Service that keeps changing
+    /// would never get a receipt.
+    awaited: Vec<Awaited>,
+}
+
+struct Awaited {
+    receipt: Receipt,
+    /// Those of the rows that it is for, less any that have gone since.
+    endpoints: BTreeSet<IpAddr>,
+    since: Instant,
 }
 
 impl Entry {
     fn catch_up(&mut self) {
-        if (self.awaited.take_if(|(receipt, _)| receipt.has_come())).is_some() {
-            self.installed = self.check.endpoints.clone();
+        let newest = self
+            .awaited
+            .iter_mut()
+            .rposition(|it| it.receipt.has_come());
+        if let Some(written) = newest.and_then(|at| self.awaited.drain(..=at).next_back()) {
+            self.installed = written.endpoints;
         }
     }
 }
@@ -82,17 +94,25 @@ impl Board {
         receipt: impl FnOnce(Vec<Frontend>) -> Receipt,
         now: Instant,
     ) {
-        let (mut installed, mut since) = (BTreeSet::new(), now);
+        let (mut installed, mut awaited) = (BTreeSet::new(), Vec::with_capacity(2));
         let old = self.entries.remove(&port);
         if let Some(mut old) = old.filter(|old| old.check.service == check.service) {
             old.catch_up();
-            installed = &old.installed & &check.endpoints;
-            since = old.awaited.map_or(now, |(_, since)| since);
+            (installed, awaited) = (&old.installed & &check.endpoints, old.awaited);
         }
+        let replaced = awaited.split_off(awaited.len().min(1));
+        for older in &mut awaited {
+            older.endpoints.retain(|it| check.endpoints.contains(it));
+        }
+        awaited.push(Awaited {
+            receipt: receipt(check.rows.clone()),
+            endpoints: check.endpoints.clone(),
+            since: replaced.first().map_or(now, |it| it.since),
+        });
         let entry = Entry {
-            awaited: Some((receipt(check.rows.clone()), since)),
             check,
             installed,
+            awaited,
         };
         self.entries.insert(port, entry);
     }
@@ -132,7 +152,7 @@ impl Board {
             None => family.other(),
         };
         let endpoints = entry.installed.iter();
-        let stuck = (entry.awaited.as_ref()).is_some_and(|(_, since)| *since + PATIENCE <= now);
+        let stuck = (entry.awaited.first()).is_some_and(|it| it.since + PATIENCE <= now);
         Some(ServiceHealth {
             service: entry.check.service.clone(),
             endpoints: endpoints.filter(|it| Family::of(**it) == family).count(),

@@ -10,7 +10,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use seine_api::config::ProxyAllConfig;
 use seine_model::Frontend;
 use tokio::sync::watch;
@@ -53,8 +52,7 @@ impl Health {
     pub fn new(config: &ProxyAllConfig, settled: watch::Receiver<Option<Instant>>) -> Option<Self> {
         let node_address = config.health_address?;
         // There can be thousands of ports. If this fails, the log says so for those that do not open.
-        let _ = getrlimit(Resource::RLIMIT_NOFILE)
-            .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+        let _ = crate::open_files::raise_limit();
         Some(Self {
             server: Server::new(settled),
             node_address,

@@ -74,6 +74,19 @@ fn an_endpoint_counts_from_when_it_is_in_the_kernel_until_it_is_no_longer_ready(
 }
 
 #[test]
+fn a_receipt_that_a_change_overtakes_counts_for_the_endpoints_that_have_stayed() {
+    let now = Instant::now();
+    let board = &mut board(now).0;
+    let first = post(board, v4(&["10.244.1.2", "10.244.1.3"]), now);
+    post(board, v4(&["10.244.1.2"]), now);
+    let last = post(board, v4(&["10.244.1.2", "10.244.1.3"]), now);
+    first.grant();
+    assert_eq!(told(board, now), (1, true));
+    last.grant();
+    assert_eq!(told(board, now), (2, true));
+}
+
+#[test]
 fn a_service_whose_rows_stay_unwritten_is_unhealthy_and_the_node_is_not() {
     let start = Instant::now();
     let ((mut board, settled), late) = (board(start), start + PATIENCE);

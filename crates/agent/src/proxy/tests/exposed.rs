@@ -331,10 +331,25 @@ fn addresses_that_mean_something_else_to_the_node_get_no_row() {
 #[test]
 fn one_services_external_ips_cannot_fill_the_tables() {
     let ips = Vec::from_iter((0..200).map(|number| format!("198.18.6.{number}")));
-    let ports = Vec::from_iter((1..=1024).map(|port| json!({"port": port})));
+    let ports = Vec::from_iter((80..144).map(|port| json!({"port": port})));
     let service = balanced(json!({"externalIPs": ips, "ports": ports}));
-    let own = Bed::new(PROXY_ALL).split("web", service).own.unwrap();
-    assert_eq!(own.wants().count(), (2 + 16) * 1024);
+    let mut bed = bed(PROXY_ALL, service);
+    let mut external_ips = |endpoints: usize| {
+        let endpoint = |number| on("node", &format!("10.244.{}.{}", number / 256, number % 256));
+        bed.endpoints(&Vec::from_iter((0..endpoints).map(endpoint)));
+        assert_eq!(bed.row(BALANCER).endpoints.len(), endpoints);
+        bed.state.services.len() / 64 - 2
+    };
+    assert_eq!([2, 256, 1025, 64].map(&mut external_ips), [16, 4, 1, 16]);
+}
+
+#[test]
+fn source_ranges_beyond_the_limit_admit_nobody() {
+    let ranges = Vec::from_iter((0..200).map(|number| format!("10.0.{number}.0/24")));
+    let ports = Vec::from_iter((1..=512).map(|port| json!({"port": port})));
+    let service = balanced(json!({"loadBalancerSourceRanges": ranges, "ports": ports}));
+    let bed = bed(PROXY_ALL, service);
+    assert_eq!(bed.external(BALANCER).sources.as_ref().unwrap().len(), 128);
 }
 
 #[test]
