@@ -178,7 +178,8 @@ impl<'a> Survey<'a> {
         let mut sctp = Sctp::send(&cells, &self.sctp, &self.servers)?;
         let mut probes = Probe::send(&cells)?;
 
-        let mut end = Instant::now() + limit;
+        // The wait starts anew with each answer, so that a busy machine fails no cell.
+        let (mut waiting, mut since) = (usize::MAX, Instant::now());
         let mut ready = vec![true; probes.len()];
         loop {
             let mut flags = ready.iter();
@@ -191,11 +192,12 @@ impl<'a> Survey<'a> {
             sctp.receive(&mut cells)?;
 
             let silent = || cells.iter().filter(|cell| cell.seen == Seen::Silence);
-            if silent().all(|cell| cell.row.expected == Expected::Silence) {
-                end = end.min(Instant::now() + SILENCE);
+            if silent().count() < waiting {
+                (waiting, since) = (silent().count(), Instant::now());
             }
-            let left = end.saturating_duration_since(Instant::now());
-            if left.is_zero() || silent().next().is_none() {
+            let is_done = silent().all(|cell| cell.row.expected == Expected::Silence);
+            let left = if is_done { SILENCE } else { limit }.saturating_sub(since.elapsed());
+            if left.is_zero() || waiting == 0 {
                 sctp.note_unanswered(&mut cells);
                 return Ok(cells);
             }

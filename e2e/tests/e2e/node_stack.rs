@@ -6,6 +6,8 @@ use anyhow::{Result, ensure};
 use seine_e2e::Setup::{Dual, Ipv6, Nftables, NoEncap};
 use seine_e2e::{AWAY, Cluster, HOME, Stack, Suite, eventually, paths, within};
 
+use crate::proxy_all::Steered;
+
 pub fn register(suite: &mut Suite) {
     suite.alone(
         &[Dual, NoEncap],
@@ -53,6 +55,7 @@ fn everything_works_with_forward_drop_and_strict_rp_filter(cluster: &Cluster) ->
     };
     set("DROP", 1)?;
     paths::all(cluster)?;
+    Steered::create(cluster)?.survey().is()?;
     let [new] = cluster.pods([seine_e2e::PodSpec::new("new", AWAY)])?;
     paths::between(cluster, &new, &cluster.client)?;
     set("ACCEPT", 0)
@@ -66,6 +69,7 @@ fn deleted_routes_and_tables_come_back(cluster: &Cluster) -> Result<()> {
         let table = node.run("nft --stateless --terse list table inet seine")?;
         Ok(vec![routes, table])
     };
+    let steered = Steered::create(cluster)?;
     let before = state()?;
     assert!(before[0].contains(&cluster.pod_cidrs(AWAY)?[0].to_string()));
 
@@ -89,6 +93,7 @@ fn deleted_routes_and_tables_come_back(cluster: &Cluster) -> Result<()> {
         )?;
         cluster.agent(HOME).settle()?;
         paths::pod_network(cluster)?;
+        steered.survey().is()?;
     }
     Ok(())
 }

@@ -85,5 +85,6 @@ fn a_rebooted_node_builds_its_network_again(cluster: &Cluster) -> Result<()> {
         Server::on_port(&far, port)?,
     ];
     service.gives(&cluster.client, &servers.each_ref())?;
+    service.gives(&cluster.node(AWAY)?, &servers.each_ref())?;
     service.gives(&far, &servers.each_ref())
 }

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use seine_e2e::Expected::{Refusal, Silence};
 use seine_e2e::Setup::{Dual, Tuned};
 use seine_e2e::{
@@ -10,6 +10,9 @@ use seine_e2e::{
     Survey, eventually, packet, with_port,
 };
 use serde_json::json;
+
+use super::health::{health_port_answers, health_port_closes};
+use super::lift_icmp_limit;
 
 pub fn register(suite: &mut Suite) {
     suite.alone(&[Dual], node_ports_follow_the_nodes_addresses);
@@ -106,7 +109,7 @@ fn nobody_else_reaches_a_nodes_loopback(cluster: &Cluster) -> Result<()> {
         send((Ipv4Addr::LOCALHOST, service.node_port).into())?;
         send(control.addresses[0])?;
         eventually("the last datagram", || {
-            anyhow::ensure!(control.datagrams() > before, "it has not arrived");
+            ensure!(control.datagrams() > before, "it has not arrived");
             Ok(())
         })?;
     }
@@ -208,6 +211,13 @@ fn settings_narrow_the_addresses_that_are_served(cluster: &Cluster) -> Result<()
         survey.row("out of range", &home, &[loopback], Refusal);
         survey.becomes()
     };
-    holding(&home, &chosen, || is_served(true))?;
+    lift_icmp_limit(&home)?;
+    holding(&home, &chosen, || {
+        is_served(true)?;
+        let checked = Exposed::pending(cluster, json!({"externalTrafficPolicy": "Local"}))?;
+        let port = checked.health_port.context("no healthCheckNodePort")?;
+        health_port_answers(cluster, &with_port(&chosen, port), 503)?;
+        health_port_closes(cluster, &with_port(&home.addresses, port))
+    })?;
     is_served(false)
 }

@@ -32,6 +32,14 @@ fn alias_of(node: &Stack, protocol: &str, frontend: SocketAddr) -> Result<Socket
     Ok(alias)
 }
 
+fn misuses(node: &Stack) -> Result<usize> {
+    let counter = node.run("nft list counter inet seine internal_address_misused")?;
+    let mut words = counter
+        .split_whitespace()
+        .skip_while(|word| *word != "packets");
+    Ok(words.nth(1).context("no count")?.parse()?)
+}
+
 fn nobody_reaches_a_service_by_its_alias(cluster: &Cluster) -> Result<()> {
     let (home, outside) = (cluster.node(HOME)?, &cluster.outside);
     let server = Server::start(&cluster.near)?;
@@ -75,5 +83,10 @@ fn nobody_reaches_a_service_by_its_alias(cluster: &Cluster) -> Result<()> {
     for client in [&home, &cluster.client] {
         survey.row("as an endpoint", client, &indirect.addresses[1..], Silence);
     }
-    survey.becomes()
+    let before = misuses(&home)?;
+    survey.becomes()?;
+    // Three clients over two protocols.
+    let (counted, least) = (misuses(&home)? - before, 6 * hidden.len());
+    ensure!(counted >= least, "{counted} of {least} drops were counted");
+    Ok(())
 }

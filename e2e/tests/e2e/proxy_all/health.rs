@@ -1,13 +1,14 @@
 //! What a load balancer's health checks are told.
 
 use std::collections::BTreeMap;
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
 use seine_e2e::Setup::{Dual, Reference};
 use seine_e2e::{
-    AWAY, Cluster, Endpoint, Exposed, HOME, Server, Stack, Suite, TIMEOUT, eventually, with_port,
+    AWAY, Cluster, Endpoint, Exposed, HOME, Server, Stack, Suite, TIMEOUT, eventually, repeating,
+    with_port,
 };
 use seine_lab::Node;
 use serde_json::{Value, json};
@@ -22,6 +23,9 @@ pub fn register(suite: &mut Suite) {
         &[Dual, Reference],
         a_health_check_node_port_counts_ready_local_endpoints,
     );
+    suite
+        .alone(&[Dual], a_restarting_agent_never_reports_a_failure)
+        .extended();
     suite.alone(&[Dual], port_10256_turns_away_from_a_node_being_deleted);
     suite.alone(
         &[Reference],
@@ -99,16 +103,54 @@ fn a_health_check_node_port_counts_ready_local_endpoints(cluster: &Cluster) -> R
     counts(AWAY, 1)?;
 
     service.patch(json!({"spec": {"externalTrafficPolicy": "Cluster"}}))?;
-    for to in with_port(&cluster.lab.addresses(HOME)?, port) {
-        eventually("the port to close", || {
-            let socket = cluster.outside.socket(to, Type::STREAM, None)?;
-            let result = socket.connect_timeout(&to.into(), TIMEOUT);
-            let kind = result.as_ref().err().map(std::io::Error::kind);
-            ensure!(kind == Some(ErrorKind::ConnectionRefused), "{result:?}");
+    health_port_closes(cluster, &with_port(&cluster.lab.addresses(HOME)?, port))
+}
+
+fn is_refusal(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(io::Error::kind);
+    kind == Some(ErrorKind::ConnectionRefused)
+}
+
+pub fn health_port_closes(cluster: &Cluster, addresses: &[SocketAddr]) -> Result<()> {
+    addresses.iter().try_for_each(|&to| {
+        eventually(&format!("{to} to close"), || {
+            let result = get(&cluster.outside, to, "/healthz");
+            ensure!(result.as_ref().is_err_and(is_refusal), "{result:?}");
             Ok(())
-        })?;
-    }
-    Ok(())
+        })
+    })
+}
+
+pub fn health_port_answers(cluster: &Cluster, addresses: &[SocketAddr], status: u16) -> Result<()> {
+    addresses.iter().try_for_each(|&to| {
+        eventually(&format!("{to} to answer {status}"), || {
+            let page = get(&cluster.outside, to, "/healthz")?;
+            ensure!(page.status == status, "{page:?}");
+            Ok(())
+        })
+    })
+}
+
+/// Its ports are closed for a moment, but it does not answer before it knows.
+fn a_restarting_agent_never_reports_a_failure(cluster: &Cluster) -> Result<()> {
+    let server = Server::start(&cluster.near)?;
+    let service = Exposed::load_balancer(cluster, json!({"externalTrafficPolicy": "Local"}))?;
+    service.set_servers(&[&server])?;
+    let port = service.health_port.context("no healthCheckNodePort")?;
+    let home = cluster.lab.addresses(HOME)?;
+    let addresses = [with_port(&home, port), with_port(&home, PROXY_PORT)].concat();
+    health_port_answers(cluster, &addresses, 200)?;
+    let check = || {
+        let pages = addresses.iter();
+        for page in pages.flat_map(|&to| get(&cluster.outside, to, "/healthz")) {
+            ensure!(page.status == 200, "{page:?}");
+        }
+        Ok(())
+    };
+    repeating(check, || {
+        cluster.agent(HOME).restart()?;
+        health_port_answers(cluster, &addresses, 200)
+    })
 }
 
 /// Waits until port 10256 of `node` says that the proxy is healthy, and whether the Node is eligible.

@@ -8,6 +8,7 @@ mod flows;
 mod health;
 mod policy;
 mod sources;
+mod steered;
 mod table;
 mod terminating;
 mod transfers;
@@ -16,9 +17,11 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use seine_e2e::{Cluster, HOME, PORT, Suite};
+use seine_e2e::{Cluster, HOME, PORT, Stack, Suite};
 use seine_lab::{Network, Node};
 use serde_json::{Value, json};
+
+pub use self::steered::Steered;
 
 pub fn register(suite: &mut Suite) {
     // The longest first, so that the others run beside it.
@@ -42,14 +45,18 @@ fn gateway(cluster: &Cluster, node: Node) -> Result<Vec<IpAddr>> {
     addresses.context("an empty Pod CIDR")
 }
 
-/// kube-proxy refuses by the kernel's ICMP, which is limited to one message a second.
-fn lift_icmp_limit(cluster: &Cluster) -> Result<()> {
-    if cluster.lab.options().network == Network::Reference {
-        let home = cluster.node(HOME)?;
-        home.sysctl("ipv4/icmp_ratemask", 0)?;
-        home.sysctl("ipv6/icmp/ratemask", 0)?;
+/// The kernel sends a client one ICMP error a second, unless told otherwise.
+fn lift_icmp_limit(node: &Stack) -> Result<()> {
+    node.sysctl("ipv4/icmp_ratemask", 0)?;
+    node.sysctl("ipv6/icmp/ratemask", 0)
+}
+
+/// kube-proxy refuses by the kernel's ICMP. Seine's refusals must need no such help.
+fn let_kube_proxy_refuse(cluster: &Cluster) -> Result<()> {
+    match cluster.lab.options().network {
+        Network::Reference => lift_icmp_limit(&cluster.node(HOME)?),
+        Network::Seine => Ok(()),
     }
-    Ok(())
 }
 
 /// A value for `spec.ports`.

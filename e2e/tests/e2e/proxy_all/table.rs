@@ -16,7 +16,7 @@ use seine_e2e::{
 use seine_lab::Network;
 use serde_json::{Value, json};
 
-use super::{gateway, lift_icmp_limit, ports_with_sctp};
+use super::{gateway, let_kube_proxy_refuse, ports_with_sctp};
 
 pub fn register(suite: &mut Suite) {
     suite.shared(
@@ -64,12 +64,13 @@ enum Endpoint {
     RemoteHost,
 }
 
-const ENDPOINTS: [&[Endpoint]; 7] = [
+const ENDPOINTS: [&[Endpoint]; 8] = [
     &[Endpoint::LocalPod],
     &[Endpoint::RemotePod],
     &[Endpoint::Itself],
     &[Endpoint::LocalHost],
     &[Endpoint::RemoteHost],
+    &[Endpoint::LocalPod, Endpoint::LocalHost],
     &[],
     // Last, since every client has an answer from it: a Node that gives those has seen the rest.
     &[Endpoint::LocalPod, Endpoint::RemotePod],
@@ -145,7 +146,7 @@ fn source_by_kube_proxy(case: Case, endpoint: Endpoint) -> Source {
     }
 }
 
-/// Where Seine differs from kube-proxy on purpose. `docs/services.md` lists the same.
+/// Where Seine differs from kube-proxy on purpose. `docs/kube-proxy.md` lists the same.
 #[derive(Clone, Copy, Debug)]
 enum Exception {
     /// kube-proxy masquerades all that comes to an external address under `Cluster`. Seine
@@ -154,6 +155,7 @@ enum Exception {
     PodKeepsItsAddress,
     /// A reply from the Node's own stack to an outside address would not pass the datapath, which
     /// chose the endpoint and has to undo the translation. `Cluster` does not promise the address.
+    /// `Local` keeps it where that is the Node's only endpoint, and there is nothing to choose.
     LocalHostEndpointSeesItsNode,
     /// In iptables mode, kube-proxy's refusals for external addresses are not in the output hook,
     /// so the Node's packet leaves by its default route. Seine refuses every client alike.
@@ -170,6 +172,7 @@ impl Exception {
     fn apply(self, case: Case, outcome: &mut Outcome) {
         let is_inside = matches!(case.client, Client::Pod | Client::Node);
         let is_spread = case.dialled == Kind::ClusterIp || case.service.external == Policy::Cluster;
+        let is_chosen = is_spread || eligible(case).len() > 1;
         match (self, outcome) {
             (Self::PodKeepsItsAddress, Outcome::Answer(answers)) if case.client == Client::Pod => {
                 for (_, source) in answers.iter_mut().filter(|one| one.0 != Endpoint::Itself) {
@@ -177,7 +180,7 @@ impl Exception {
                 }
             }
             (Self::LocalHostEndpointSeesItsNode, Outcome::Answer(answers))
-                if !is_inside && is_spread =>
+                if !is_inside && is_chosen =>
             {
                 for (_, source) in answers
                     .iter_mut()
@@ -218,6 +221,12 @@ fn shapes() -> Vec<Shape> {
             }
         }
     }
+    // Each Service costs time, and with several endpoints, policies that differ show nothing new.
+    shapes.retain(|shape| {
+        shape.endpoints.len() < 2
+            || shape.internal == shape.external
+            || shape.kind == Kind::ClusterIp
+    });
     shapes
 }
 
@@ -369,7 +378,7 @@ pub fn with_table(
     cluster: &Cluster,
     check: impl FnOnce(&Survey, &Service) -> Result<()>,
 ) -> Result<()> {
-    lift_icmp_limit(cluster)?;
+    let_kube_proxy_refuse(cluster)?;
     let (ground, routed) = (Ground::prepare(cluster)?, Routed::to_home(cluster)?);
     let Ground {
         pod,

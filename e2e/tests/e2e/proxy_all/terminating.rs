@@ -20,7 +20,7 @@ pub fn terminating(server: &Server, serving: bool) -> Endpoint<'_> {
 
 fn a_terminating_endpoint_serves_while_no_ready_one_can(cluster: &Cluster) -> Result<()> {
     let (home, outside) = (cluster.node(HOME)?, &cluster.outside);
-    super::lift_icmp_limit(cluster)?;
+    super::let_kube_proxy_refuse(cluster)?;
     let [near, far] = Server::group([&cluster.near, &cluster.far])?;
     let local = Exposed::load_balancer(cluster, json!({"externalTrafficPolicy": "Local"}))?;
     let spread = Exposed::load_balancer(cluster, json!({}))?;
