@@ -1,6 +1,6 @@
 //! Service rows: an entry for each frontend, which names one revision of its lists.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::SocketAddr;
 use std::slice;
 
@@ -112,16 +112,20 @@ impl Services {
         let endpoints = self.endpoint_budget.after(
             old.map_or(0, |old| old.listed() as usize),
             service.map_or(0, |service| Lists::of(service).len()),
-        )?;
+        );
+        if endpoints.is_err()
+            && let Some(old) = &old
+            && let Some(ranges) = service.and_then(|service| Lists::of(service).sources)
+        {
+            self.restrict(key, old, ranges)?;
+        }
+        let endpoints = endpoints?;
 
         match service {
             Some(service) => {
                 let revision = old.map_or(0, |old| old.revision.wrapping_add(1));
                 let new = entry(frontend, service, revision);
-                if let Err(error) = self.switch_to(key, &new, Lists::of(service)) {
-                    self.remove_lists(key, &new)?;
-                    return Err(error);
-                }
+                self.switch_to(key, &new, Lists::of(service).iter())?;
             }
             None => self.frontends.remove(&key)?,
         }
@@ -130,16 +134,59 @@ impl Services {
         old.map_or(Ok(()), |old| self.remove_lists(key, &old))
     }
 
+    /// For a row that does not fit, which must still admit nobody whom it now excludes. It keeps its
+    /// endpoints, and gets as many of `ranges` as there is room for, those that it had first.
+    fn restrict(
+        &mut self,
+        key: types::frontend,
+        old: &types::service,
+        ranges: &[IpNet],
+    ) -> Result<(), Error> {
+        let slots = list_keys(key, old).map(|slot| self.endpoints.get(&slot));
+        let slots: Vec<_> = slots.collect::<Result<_, Error>>()?;
+        let (endpoints, had) = slots.split_at((old.endpoints + old.local_endpoints) as usize);
+        let had = HashSet::<_>::from_iter(had.iter().flatten().map(Plain::bytes));
+        let is_new = |range: &IpNet| !had.contains(types::endpoint::from(*range).bytes());
+
+        let budget = &self.endpoint_budget;
+        let free = (budget.capacity as usize).saturating_sub(budget.used);
+        let mut fitting = ranges.to_vec();
+        fitting.sort_by_key(is_new);
+        fitting.truncate(old.sources as usize + free);
+        fitting.sort_unstable();
+        let mut new = types::service {
+            sources: fitting.len() as u32,
+            traits: old.traits | types::service_trait::SERVICE_RESTRICTED.0,
+            ..*old
+        };
+        if new.bytes() == old.bytes() && !fitting.iter().any(is_new) {
+            return Ok(());
+        }
+        let used = budget.after(old.sources as usize, fitting.len())?;
+        new.revision = old.revision.wrapping_add(1);
+        // A slot that someone has deleted must not move the ranges into the endpoints' places.
+        let endpoints = endpoints.iter().map(|slot| slot.unwrap_or_default());
+        let ranges = fitting.into_iter().map(Into::into);
+        self.switch_to(key, &new, endpoints.chain(ranges))?;
+        self.endpoint_budget.used = used;
+        self.remove_lists(key, old)
+    }
+
+    /// If this fails, nothing of `new` is left.
     fn switch_to(
         &self,
         key: types::frontend,
         new: &types::service,
-        lists: Lists<'_>,
+        lists: impl Iterator<Item = types::endpoint>,
     ) -> Result<(), Error> {
-        for (slot, endpoint) in list_keys(key, new).zip(lists.iter()) {
-            self.endpoints.set(&slot, &endpoint)?;
+        let mut slots = list_keys(key, new).zip(lists);
+        let result = slots
+            .try_for_each(|(slot, endpoint)| self.endpoints.set(&slot, &endpoint))
+            .and_then(|()| self.frontends.set(&key, new));
+        if result.is_err() {
+            self.remove_lists(key, new)?;
         }
-        self.frontends.set(&key, new)
+        result
     }
 
     fn remove_lists(&self, key: types::frontend, service: &types::service) -> Result<(), Error> {

@@ -287,3 +287,48 @@ fn local_endpoints_and_source_ranges_take_room_and_move_to_new_maps() {
     assert_eq!(node.counters().tables[&Table::Endpoints].entries, 10);
     is_served();
 }
+
+#[test]
+fn source_ranges_shut_clients_out_even_if_their_row_does_not_fit() {
+    let bed = Bed::with(sized::<8, 6>(), Plan::one_node());
+    let (node, pod, family) = (&bed.nodes[0], bed.nodes[0].pod(), Family::V4);
+    let (gateway, far) = (node.take_over_gateway(), pod.take_over());
+    let (frontend, endpoint) = (bed.external_ip(family), pod.unused(family));
+    let service = bed.external(family, &[endpoint], local(&[endpoint], WhenEmpty::Drop));
+    node.publish(frontend, Some(service));
+    let rows = node.wanted().services;
+    let of = |protocol| rows.iter().find(|(key, _)| key.protocol == protocol);
+    let (key, row) = of(Protocol::Udp).unwrap();
+    let restrict = |ranges: &[&str]| {
+        let ranges = Vec::from_iter(ranges.iter().map(|text| text.parse().unwrap()));
+        let update = Update::Service(*key, Some(admitting(row.clone(), &ranges)));
+        assert_eq!(failures(node.try_apply([update])).len(), 1);
+    };
+    let send = |from: &str| {
+        let from = from.parse().unwrap();
+        gateway.send(&Packet::udp(from, alias_of(frontend, Protocol::Udp), b"?"));
+        Packet::udp(from, endpoint, b"?")
+    };
+    let arrives = |from| {
+        let sent = send(from);
+        assert_eq!(far.receive(), sent);
+    };
+    arrives("198.19.1.1:1000");
+
+    // With no room at all, nobody is admitted. Only the last packet arrives.
+    restrict(&["198.19.2.0/24"]);
+    send("198.19.1.1:1001");
+    send("198.19.2.1:1001");
+    node.try_apply([Update::Service(*of(Protocol::Tcp).unwrap().0, None)]);
+    restrict(&["198.19.2.0/24", "198.19.3.0/24", "198.19.4.0/24"]);
+    send("198.19.1.1:1002");
+    arrives("198.19.3.1:1002");
+
+    // A range that stays keeps its place, and one that goes gives its place up.
+    let more = ["198.19.0.0/24", "198.19.1.0/24", "198.19.3.0/24"];
+    restrict(&more);
+    send("198.19.2.1:1003");
+    arrives("198.19.3.1:1003");
+    arrives("198.19.0.1:1003");
+    assert_eq!(node.counters().tables[&Table::Endpoints].entries, 6);
+}
