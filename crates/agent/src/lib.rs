@@ -9,6 +9,7 @@ mod http;
 mod link;
 mod metrics;
 mod node_port_local;
+mod open_files;
 mod peers;
 mod policy;
 mod proxy;
@@ -90,10 +91,9 @@ async fn serve(
     for notice in &config.notices {
         tracing::warn!("{notice}");
     }
-    let client =
-        seine_kubernetes::connect(config.kubeconfig.as_deref(), &config.api_servers)
-            .await
-            .map_err(Error::Client)?;
+    let client = seine_kubernetes::connect(config.kubeconfig.as_deref(), &config.api_servers)
+        .await
+        .map_err(Error::Client)?;
     let observer = Observer::open()?;
 
     // First, because it stops a second agent on this Node before that touches the kernel. It

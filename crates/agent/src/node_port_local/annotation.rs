@@ -17,6 +17,15 @@ pub struct Entry {
     pub protocol: Protocol,
 }
 
+impl Entry {
+    pub fn port(self) -> HostPort {
+        HostPort {
+            frontend: Frontend::on_node(Family::of(self.node_ip), self.node_port, self.protocol),
+            port: self.pod_port,
+        }
+    }
+}
+
 /// The order of the fields is Antrea's.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -60,18 +69,19 @@ pub fn render(mut entries: Vec<Entry>) -> Option<String> {
     serde_json::to_string(&Vec::from_iter(json)).ok()
 }
 
-/// The ports that `text` names. Anyone who can edit the Pod may have written it.
-pub fn ports(text: &str) -> Vec<HostPort> {
+/// The valid entries of `text`. Anyone who can edit the Pod may have written it.
+pub fn parse(text: &str) -> Vec<Entry> {
     let entries: Vec<Value> = serde_json::from_str(text).unwrap_or_default();
-    let port = |entry| {
+    let entry = |entry| {
         let entry: Json = serde_json::from_value(entry).ok()?;
-        let protocol = Protocol::from_name(&entry.protocol.to_ascii_uppercase())?;
-        Some(HostPort {
-            frontend: Frontend::on_node(entry.ip_family, entry.node_port, protocol),
-            port: entry.pod_port,
+        Some(Entry {
+            pod_port: entry.pod_port,
+            node_ip: entry.node_ip,
+            node_port: entry.node_port,
+            protocol: Protocol::from_name(&entry.protocol.to_ascii_uppercase())?,
         })
     };
-    entries.into_iter().filter_map(port).collect()
+    entries.into_iter().filter_map(entry).collect()
 }
 
 #[cfg(test)]
@@ -79,7 +89,7 @@ mod tests {
     use super::*;
 
     fn named(text: &str) -> Vec<String> {
-        let ports = ports(text).into_iter();
+        let ports = parse(text).into_iter().map(Entry::port);
         Vec::from_iter(ports.map(|it| format!("{} {}", it.frontend, it.port)))
     }
 

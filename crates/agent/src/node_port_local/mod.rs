@@ -25,10 +25,11 @@ use tracing::{info, warn};
 
 use crate::cni::SandboxChange;
 use crate::reconcile::{LocalPortOutcome, Rows};
-use crate::state_file::StateFile;
+use crate::state_file::{self, StateFile};
 use crate::{Error, Options};
 pub use index::Figures;
 use index::{Index, Reserve};
+use objects::Scope;
 use publisher::Publisher;
 use saved::Saved;
 use sockets::Sockets;
@@ -38,6 +39,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Feature {
     index: Index,
+    scope: Scope,
     sockets: Sockets,
     /// Until every source is in.
     inherited: Option<Inherited>,
@@ -74,12 +76,25 @@ impl Feature {
             }
             return Ok(None);
         };
-        let saved: Saved = file.load()?;
+        if let Some(ip_local_port_range) = sockets::overlapping_client_ports(range) {
+            warn!(
+                ip_local_port_range,
+                "nodePortLocal.portRange overlaps the ports of the Node's clients, so a Pod's port \
+                 may change when the agent restarts"
+            );
+        }
+        let saved: Saved = match file.load() {
+            Err(error @ state_file::Error::Io { .. }) => {
+                warn!(error = %WriteError::from(error), "going by the kernel and the annotations");
+                Saved::default()
+            }
+            loaded => loaded?,
+        };
         let found = observer.port_mappings()?.into_iter();
         let found = found.filter(|it| matches!(it.owner, MappingOwner::NodePortLocal));
         let kernel = Vec::from_iter(found.map(|it| (it.frontend, it.target)));
 
-        let mut sockets = Sockets::for_range(range).map_err(Error::OpenFiles)?;
+        let mut sockets = Sockets::new().map_err(Error::OpenFiles)?;
         let held = saved.held().chain(kernel.iter().map(|(port, _)| *port));
         for port in held.filter(|port| range.contains(port.address.port())) {
             // Adoption tries again, and deals with a refusal.
@@ -87,6 +102,10 @@ impl Feature {
         }
         Ok(Some(Self {
             index: Index::new(range),
+            scope: Scope {
+                range,
+                host_ports: options.config.host_ports,
+            },
             sockets,
             inherited: Some(Inherited { saved, kernel }),
             file,
@@ -103,6 +122,7 @@ impl Feature {
     }
 
     pub async fn run(mut self, client: Client, node_name: &str) -> Infallible {
+        let scope = self.scope;
         let only = |field| watcher::Config::default().fields(&format!("{field}={node_name}"));
         let mut nodes = pin!(seine_kubernetes::watch(
             client.clone(),
@@ -112,12 +132,12 @@ impl Feature {
         let mut pods = pin!(seine_kubernetes::watch(
             client.clone(),
             only("spec.nodeName"),
-            objects::pod
+            |pod| objects::pod(pod, scope)
         ));
         let mut services = pin!(seine_kubernetes::watch(
             client.clone(),
             watcher::Config::default(),
-            objects::service
+            |service| objects::service(service, scope)
         ));
         let (sender, mut outcomes) = mpsc::unbounded_channel();
         self.rows.follow_local_ports(sender);

@@ -1,35 +1,50 @@
 //! What NodePortLocal keeps of Services, of this Node's Pods and of its Node.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 use seine_kubernetes::ObjectName;
+use seine_model::policy::PortRange;
 use seine_model::{DualStack, Family, Frontend, Protocol};
 use tracing::info;
 
 use super::annotation;
 use crate::peers::address;
+use crate::proxy::port_number;
 
 const ENABLED_ANNOTATION: &str = "nodeportlocal.antrea.io/enabled";
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+const EVERYWHERE: [IpAddr; 2] = [
+    IpAddr::V4(Ipv4Addr::UNSPECIFIED),
+    IpAddr::V6(Ipv6Addr::UNSPECIFIED),
+];
 
 type Labels = BTreeMap<String, String>;
+
+/// What decides whether another's port is in NodePortLocal's way.
+#[derive(Clone, Copy)]
+pub struct Scope {
+    pub range: PortRange,
+    /// Whether hostPorts are served.
+    pub host_ports: bool,
+}
 
 /// A port of a Pod that needs a port of the Node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Target {
-    pub family: Family,
-    pub protocol: Protocol,
     pub port: u16,
+    pub protocol: Protocol,
+    pub family: Family,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServiceInfo {
     pub selection: Option<Selection>,
-    pub node_ports: Vec<Frontend>,
+    /// Its node ports and external frontends that have a port of the range.
+    pub frontends: Vec<Frontend>,
 }
 
 /// What a Service with NodePortLocal asks of the Pods in its Namespace.
@@ -54,7 +69,7 @@ pub struct PodInfo {
     pub runtime_uid: String,
     labels: Labels,
     named_ports: Vec<NamedPort>,
-    /// Those that its spec asks for, which it may not have yet.
+    /// Those in the range that its spec asks for, which it may not have yet.
     pub host_ports: Vec<Frontend>,
     pub host_network: bool,
     pub finished: bool,
@@ -68,6 +83,17 @@ struct NamedPort {
     name: String,
     protocol: Protocol,
     number: u16,
+}
+
+impl Target {
+    /// Where `frontend` leads, if that is to `port`.
+    pub fn of(frontend: Frontend, port: u16) -> Self {
+        Self {
+            port,
+            protocol: frontend.protocol,
+            family: frontend.family(),
+        }
+    }
 }
 
 impl Selection {
@@ -104,22 +130,29 @@ impl PodInfo {
     }
 }
 
-/// `None` for a Service that neither asks for ports nor has any on the Node.
-pub fn service(service: core::Service) -> Option<ServiceInfo> {
+/// `None` for a Service that neither asks for ports nor has any in the range.
+pub fn service(service: core::Service, scope: Scope) -> Option<ServiceInfo> {
     let enabled = service.annotations().get(ENABLED_ANNOTATION);
     let enabled = enabled.is_some_and(|value| value == "true");
     let spec = service.spec?;
-    let ports = spec.ports.iter().flatten();
-    let health = on_node(spec.health_check_node_port, None);
-    let node_ports = ports.flat_map(|port| on_node(port.node_port, port.protocol.as_deref()));
-    let node_ports = Vec::from_iter(node_ports.chain(health));
+    let ingress = service.status.and_then(|it| it.load_balancer?.ingress);
+    let balanced = ingress.iter().flatten().flat_map(|it| &it.ip);
+    let external = spec.external_ips.iter().flatten().chain(balanced);
+    let external = Vec::from_iter(external.filter_map(|it| address(it)));
+
+    let mut frontends = scope.frontends(&EVERYWHERE, spec.health_check_node_port, None);
+    for port in spec.ports.iter().flatten() {
+        let protocol = port.protocol.as_deref();
+        frontends.extend(scope.frontends(&EVERYWHERE, port.node_port, protocol));
+        frontends.extend(scope.frontends(&external, Some(port.port), protocol));
+    }
     let selection = match enabled {
         true => selection(&ObjectName::of(&service.metadata), spec),
         false => None,
     };
-    (selection.is_some() || !node_ports.is_empty()).then_some(ServiceInfo {
+    (selection.is_some() || !frontends.is_empty()).then_some(ServiceInfo {
         selection,
-        node_ports,
+        frontends,
     })
 }
 
@@ -140,8 +173,8 @@ fn selection(service: &ObjectName, spec: core::ServiceSpec) -> Option<Selection>
         }
         let target = match port.target_port {
             Some(IntOrString::String(name)) => TargetPort::Name(name),
-            Some(IntOrString::Int(target)) => TargetPort::Number(number(target)?),
-            None => TargetPort::Number(number(port.port)?),
+            Some(IntOrString::Int(target)) => TargetPort::Number(port_number(target)?),
+            None => TargetPort::Number(port_number(port.port)?),
         };
         Some((protocol, target))
     };
@@ -159,7 +192,7 @@ fn selection(service: &ObjectName, spec: core::ServiceSpec) -> Option<Selection>
     })
 }
 
-pub fn pod(pod: core::Pod) -> Option<PodInfo> {
+pub fn pod(pod: core::Pod, scope: Scope) -> Option<PodInfo> {
     let (spec, status) = (pod.spec?, pod.status.unwrap_or_default());
     let uid = pod.metadata.uid?;
     let mut annotations = pod.metadata.annotations.unwrap_or_default();
@@ -173,11 +206,18 @@ pub fn pod(pod: core::Pod) -> Option<PodInfo> {
         Some(NamedPort {
             name: port.name.clone()?,
             protocol: protocol(port.protocol.as_deref())?,
-            number: number(port.container_port)?,
+            number: port_number(port.container_port)?,
         })
     });
-    let host_ports = ports.iter().filter(|_| !finished);
-    let host_ports = host_ports.flat_map(|port| on_node(port.host_port, port.protocol.as_deref()));
+    let host_network = spec.host_network == Some(true);
+    let uses_host_ports = !finished && (host_network || scope.host_ports);
+    let host_ports = ports.iter().filter(|_| uses_host_ports).flat_map(|port| {
+        // On the host's network, what the process binds is not known.
+        let host_ip = port.host_ip.as_ref().filter(|_| !host_network);
+        let host_ip = host_ip.and_then(|text| text.parse::<IpAddr>().ok());
+        let addresses = host_ip.map_or(EVERYWHERE.into(), |ip| vec![ip.to_canonical()]);
+        scope.frontends(&addresses, port.host_port, port.protocol.as_deref())
+    });
     let addresses = status.pod_ips.iter().flatten();
     Some(PodInfo {
         runtime_uid: annotations.get(MIRROR_ANNOTATION).unwrap_or(&uid).clone(),
@@ -185,7 +225,7 @@ pub fn pod(pod: core::Pod) -> Option<PodInfo> {
         labels: pod.metadata.labels.unwrap_or_default(),
         named_ports: named_ports.collect(),
         host_ports: host_ports.collect(),
-        host_network: spec.host_network == Some(true),
+        host_network,
         finished,
         addresses: addresses.filter_map(|it| address(&it.ip)).collect(),
         annotation: annotations.remove(annotation::KEY),
@@ -203,15 +243,27 @@ pub fn node_addresses(node: core::Node) -> Option<DualStack<IpAddr>> {
     (!addresses.is_empty()).then_some(addresses)
 }
 
-fn on_node(port: Option<i32>, name: Option<&str>) -> impl Iterator<Item = Frontend> + use<> {
-    let port = port.and_then(number).zip(protocol(name)).into_iter();
-    port.flat_map(|(port, protocol)| Family::ALL.map(|it| Frontend::on_node(it, port, protocol)))
+impl Scope {
+    fn frontends(
+        self,
+        addresses: &[IpAddr],
+        port: Option<i32>,
+        name: Option<&str>,
+    ) -> Vec<Frontend> {
+        let port = port
+            .and_then(port_number)
+            .filter(|port| self.range.contains(*port));
+        let Some((port, protocol)) = port.zip(protocol(name)) else {
+            return Vec::new();
+        };
+        let frontend = |ip: &IpAddr| Frontend {
+            address: SocketAddr::new(*ip, port),
+            protocol,
+        };
+        addresses.iter().map(frontend).collect()
+    }
 }
 
 fn protocol(name: Option<&str>) -> Option<Protocol> {
     name.map_or(Some(Protocol::Tcp), Protocol::from_name)
-}
-
-fn number(port: i32) -> Option<u16> {
-    u16::try_from(port).ok().filter(|port| *port != 0)
 }

@@ -197,6 +197,7 @@ async fn report(client: Client, event: Event) -> Outcome {
 fn event(pod: &ObjectName, uid: String, node: &str, lack: &Lack) -> Event {
     let reason = match lack.shortage {
         Shortage::RangeFull(_) => "NodePortLocalRangeFull",
+        Shortage::TooMany => "NodePortLocalTooManyPorts",
         Shortage::CannotReserve(_) => "NodePortLocalReservationFailed",
     };
     let (namespace, now) = (pod.namespace().map(str::to_owned), jiff::Timestamp::now());

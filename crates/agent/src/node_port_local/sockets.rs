@@ -4,20 +4,19 @@
 //! such a port would likewise get none, which is why it must not be able to.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::Shutdown;
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use seine_model::policy::PortRange;
 use seine_model::{Family, Frontend, Protocol};
 use socket2::{Domain, Socket, Type};
 
 use super::index::{Refusal, Reserve};
+use crate::open_files;
 
 /// Descriptors that are left to the rest of the agent.
 const HEADROOM: u64 = 1024;
-/// TCP and UDP, in two families.
-const SOCKETS_PER_NUMBER: u64 = 4;
 
 pub struct Sockets {
     bound: BTreeMap<Frontend, Socket>,
@@ -25,16 +24,8 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    /// Raises the limit of open files as far as `range` needs, and as the hard limit allows.
-    pub fn for_range(range: PortRange) -> io::Result<Self> {
-        let numbers = u64::from(range.last() - range.first()) + 1;
-        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        let limit = (HEADROOM + SOCKETS_PER_NUMBER * numbers)
-            .min(hard)
-            .max(soft);
-        if limit > soft {
-            setrlimit(Resource::RLIMIT_NOFILE, limit, hard)?;
-        }
+    pub fn new() -> io::Result<Self> {
+        let limit = open_files::raise_limit()?;
         Ok(Self::at_most(limit - HEADROOM.min(limit / 2)))
     }
 
@@ -68,6 +59,15 @@ impl Reserve for Sockets {
     fn release(&mut self, port: Frontend) {
         self.bound.remove(&port);
     }
+}
+
+/// The ports that the kernel gives to clients, if `range` has any of them. A client that takes one
+/// while no agent runs keeps the next agent from reserving it.
+pub fn overlapping_client_ports(range: PortRange) -> Option<String> {
+    let text = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
+    let mut bounds = text.split_whitespace().map(str::parse::<u16>);
+    let (first, last) = (bounds.next()?.ok()?, bounds.next()?.ok()?);
+    (first <= range.last() && range.first() <= last).then(|| format!("{first}-{last}"))
 }
 
 fn bind(port: Frontend) -> io::Result<Socket> {
@@ -188,6 +188,15 @@ mod tests {
 
             assert_eq!(sockets.reserve(tcp), Ok(()));
             assert!(TcpListener::bind(address).is_err());
+        });
+    }
+
+    #[test]
+    fn a_range_that_shares_ports_with_clients_is_noticed() {
+        isolated(|_| {
+            let overlap = |first| overlapping_client_ports(PortRange::new(first, 62000).unwrap());
+            assert_eq!(overlap(61000), None);
+            assert_eq!(overlap(60999).as_deref(), Some("32768-60999"));
         });
     }
 

@@ -36,6 +36,7 @@ use aliases::Aliases;
 pub use health::Figures;
 use health::Health;
 use index::Index;
+pub use service::port_number;
 
 /// Kubernetes puts this label on the slices of headless Services, which no proxy needs.
 const NOT_HEADLESS: &str = "!service.kubernetes.io/headless";

@@ -8,18 +8,19 @@ use seine_model::{DualStack, Family, Frontend, HostPort, WriteError};
 use tracing::info;
 
 use super::errors::refused;
-use super::{Attachments, ROW_TIMEOUT, lock, row, save_if_possible};
+use super::{Attachments, ROW_TIMEOUT, lock, row};
+use crate::cni::claims::Claim;
 use crate::cni::ledger::{Footprint, Named, Owner, Record};
 
 impl Attachments {
-    /// Takes `wanted` from sandboxes that are gone, and from earlier ones of the same Pod: a runtime
-    /// may start the new sandbox before it deletes the old.
+    /// Frees `wanted` of sandboxes that are gone. Returns the earlier sandboxes of the same Pod that
+    /// have to give it up: a runtime may start the new one before it deletes the old.
     pub(super) fn make_way(
         &self,
         owner: &Owner,
         known_addresses: DualStack<IpAddr>,
         wanted: &[HostPort],
-    ) -> Result<(), Error> {
+    ) -> Result<Vec<Claim<'_>>, Error> {
         let wanted = Footprint::of(wanted);
         let rivals = lock(&self.ledger).rivals(&wanted);
         let mut earlier = Vec::new();
@@ -32,22 +33,23 @@ impl Attachments {
             if !self.links()?.contains_key(&link) {
                 self.remove(&claim, ROW_TIMEOUT)?;
             } else if record.is_of(owner, known_addresses) {
-                earlier.push((claim, record));
+                earlier.push(claim);
             } else if let Some(refusal) = record.objection(link, &wanted) {
                 return Err(refused(refusal));
             }
         }
-        for (claim, mut record) in earlier {
-            let link = claim.link();
-            record.give_up(&wanted);
-            self.announce(link, Some(&record));
-            self.write(row(link, &record, None), ROW_TIMEOUT)?;
-            let mut ledger = lock(&self.ledger);
-            ledger.release_host_ports(link, &wanted);
-            save_if_possible(&self.store, &ledger);
-            info!(%link, "took hostPorts from a sandbox, for a newer one of its Pod");
-        }
-        Ok(())
+        Ok(earlier)
+    }
+
+    /// Writes the row of a sandbox whose record has lost hostPorts to a newer one.
+    pub(super) fn hand_over(&self, earlier: &Claim<'_>) -> Result<(), Error> {
+        let link = earlier.link();
+        let Some(record) = lock(&self.ledger).get(link).cloned() else {
+            return Ok(());
+        };
+        info!(%link, "took hostPorts from a sandbox, for a newer one of its Pod");
+        self.announce(link, Some(&record));
+        self.write(row(link, &record, None), ROW_TIMEOUT)
     }
 
     /// The first of the record's hostPorts and the runtime's that does not lead to the Pod, and why.

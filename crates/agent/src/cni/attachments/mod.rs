@@ -25,7 +25,7 @@ use tokio::sync::{mpsc, watch};
 use tracing::{info, warn};
 
 use super::claims::{Claim, Claims};
-use super::ledger::{Ledger, Links, Owner, Record, link_of};
+use super::ledger::{Footprint, Ledger, Links, Owner, Record, link_of};
 use super::server::{Call, Caller};
 use super::store::Store;
 use super::{Running, SandboxChange};
@@ -183,15 +183,17 @@ impl Attachments {
             self.remove(&claim, ROW_TIMEOUT)?;
         }
 
-        let record = self.allocate(owner, node.pod_cidrs, host_ports)?;
+        let (record, earlier) = self.allocate(owner, node.pod_cidrs, host_ports)?;
         let addresses = record.addresses;
         // Until its Subject is in, the link is isolated.
         let attaching = self.policy.attach(link, record.occupant());
         let sandbox = sandbox(attachment, &netns);
         lock(&self.namespaces).insert(link, netns);
-        let written = [Some(sandbox), None]
+        let write = |sandbox| self.write(row(link, &record, sandbox), ROW_TIMEOUT);
+        let written = earlier
             .into_iter()
-            .try_for_each(|sandbox| self.write(row(link, &record, sandbox), ROW_TIMEOUT))
+            .try_for_each(|earlier| self.hand_over(&earlier))
+            .and_then(|()| [Some(sandbox), None].into_iter().try_for_each(write))
             .and_then(|()| {
                 let confirmed = self.policy.confirm(&attaching, ROW_TIMEOUT);
                 confirmed.map_err(|error| unwritten(RowKey::Subject(link), error))
@@ -272,22 +274,25 @@ impl Attachments {
         ledger.next(cidrs, &advice).map(drop).map_err(refused)
     }
 
-    /// Returns a record that is in the file.
+    /// Returns a record that is in the file, and the sandboxes whose rows still have its hostPorts.
     fn allocate(
         &self,
         owner: &Owner,
         cidrs: DualStack<PodCidr>,
         host_ports: &[HostPort],
-    ) -> Result<Record, Error> {
+    ) -> Result<(Record, Vec<Claim<'_>>), Error> {
         let advice = self.policy.address_advice(owner.pod.as_ref());
         let own = lock(&self.ledger).own_holders(owner, advice.own);
         self.reclaim(own)?;
         let host_ports = host_ports::of_families(host_ports, |family| cidrs.get(family).is_some());
-        self.make_way(owner, advice.own, &host_ports)?;
+        let earlier = self.make_way(owner, advice.own, &host_ports)?;
         let attempt = || {
             let mut ledger = lock(&self.ledger);
             let mut changed = ledger.clone();
             let mut record = changed.allocate(owner, cidrs, &advice).map_err(refused)?;
+            for claim in &earlier {
+                changed.release_host_ports(claim.link(), &Footprint::of(&host_ports));
+            }
             let link = link_of(&owner.attachment);
             changed
                 .assign_host_ports(link, &host_ports)
@@ -300,7 +305,7 @@ impl Attachments {
             *ledger = changed;
             Ok::<_, Error>(record)
         };
-        match attempt() {
+        let record = match attempt() {
             Err(error) if error.code == Code::RANGE_FULL => {
                 let _reclaiming = lock(&self.reclaiming);
                 let links = self.links()?;
@@ -309,7 +314,8 @@ impl Attachments {
                 attempt()
             }
             result => result,
-        }
+        }?;
+        Ok((record, earlier))
     }
 
     /// Frees the addresses of those `suspects` whose sandboxes went without a DEL.

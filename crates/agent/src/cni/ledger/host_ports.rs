@@ -71,7 +71,7 @@ impl Record {
         Some(Refusal::PortInUse { port, holder })
     }
 
-    pub fn give_up(&mut self, ports: &Footprint) {
+    fn give_up(&mut self, ports: &Footprint) {
         self.host_ports.retain(|own| !ports.clashes(own.frontend));
     }
 }
@@ -97,7 +97,7 @@ impl Ledger {
         Ok(())
     }
 
-    /// Only for ports that have left that link's row.
+    /// The link's row must be written again before another row has the ports.
     pub fn release_host_ports(&mut self, link: PodLink, ports: &Footprint) {
         if let Some(record) = self.records.get_mut(&link) {
             record.give_up(ports);

@@ -1,5 +1,6 @@
 //! What one agent leaves to the next, and how that one takes over the ports.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use seine_kubernetes::ObjectName;
@@ -8,9 +9,12 @@ use tracing::warn;
 
 use super::leases::Lost;
 use super::{Index, Reserve, belongs};
-use crate::node_port_local::annotation;
+use crate::node_port_local::annotation::{self, Entry};
 use crate::node_port_local::objects::Target;
 use crate::node_port_local::saved::{Freed, Saved, SavedPod};
+
+/// The Pod's port in a lease that is only there to be withdrawn. No Service can name it.
+const NO_TARGET: u16 = 0;
 
 impl Index {
     /// The file's contents, if they have changed since the last call.
@@ -40,8 +44,8 @@ impl Index {
     ) {
         let mut claims = self.saved_claims(saved);
         claims.extend(kernel.iter().filter_map(|it| self.kernel_claim(*it)));
-        let ours = claims.len();
-        claims.extend(self.annotated_claims());
+        let (ours, mut lost) = (claims.len(), BTreeSet::new());
+        claims.extend(self.annotated_claims(saved));
         for (place, (pod, port)) in claims.iter().enumerate() {
             let annotated = place >= ours;
             match self.leases.adopt(pod, *port, sockets) {
@@ -49,7 +53,7 @@ impl Index {
                 // An annotation also names hostPorts, and the ports of a host-network Pod.
                 Err(Lost::Barred | Lost::OutOfRange) if annotated => {}
                 Err(reason) => {
-                    if !claims[..place].iter().any(|(_, earlier)| earlier == port) {
+                    if lost.insert(port.frontend) {
                         warn!(%pod, port = %port.frontend, %reason, "a Pod cannot keep its port");
                     }
                 }
@@ -90,25 +94,37 @@ impl Index {
         Some((name.clone(), HostPort { frontend, port }))
     }
 
-    /// Those that no Service asks for come last. They are held until they have been withdrawn.
-    fn annotated_claims(&self) -> Vec<(ObjectName, HostPort)> {
+    /// Those that cannot stay come last, and are held only until they have been withdrawn.
+    fn annotated_claims(&mut self, saved: &Saved) -> Vec<(ObjectName, HostPort)> {
+        // What the file knows of a port, an annotation does not change: it may be a copy.
+        let freed = saved.freed.iter().flat_map(Freed::frontends);
+        let known: BTreeSet<_> = saved.held().chain(freed).collect();
         let (mut wanted, mut unwanted) = (Vec::new(), Vec::new());
-        for (name, pod) in self.pods.iter().filter(|(_, pod)| !pod.info.host_network) {
-            let targets = self.targets(name, &pod.info);
-            for port in pod
+        for name in Vec::from_iter(self.pods.keys().cloned()) {
+            let (Some(demand), Some(pod)) = (self.demand(&name), self.pods.get(&name)) else {
+                continue;
+            };
+            let text = pod
                 .info
                 .annotation
                 .iter()
-                .flat_map(|it| annotation::ports(it))
-            {
-                let target = Target {
-                    family: port.frontend.family(),
-                    protocol: port.frontend.protocol,
-                    port: port.port,
-                };
-                match targets.contains(&target) {
-                    true => wanted.push((name.clone(), port)),
-                    false => unwanted.push((name.clone(), port)),
+                .filter(|_| !pod.info.host_network);
+            let entries = text.flat_map(|text| annotation::parse(text));
+            let here = entries.filter(|entry| self.node.iter().any(|ip| ip == entry.node_ip));
+            for HostPort { frontend, port } in here.map(Entry::port) {
+                let is_target = demand
+                    .targets
+                    .binary_search(&Target::of(frontend, port))
+                    .is_ok();
+                match is_target && !known.contains(&frontend) {
+                    true => wanted.push((name.clone(), HostPort { frontend, port })),
+                    false => unwanted.push((
+                        name.clone(),
+                        HostPort {
+                            frontend,
+                            port: NO_TARGET,
+                        },
+                    )),
                 }
             }
         }

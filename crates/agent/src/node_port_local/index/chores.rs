@@ -1,17 +1,12 @@
 //! What has to be written to the API server for each Pod: its annotation, and a warning.
 
 use std::collections::BTreeSet;
-use std::fmt;
 
 use seine_kubernetes::ObjectName;
 use seine_model::Frontend;
 
-use super::{Index, Shortage};
+use super::{Index, Lack};
 use crate::node_port_local::annotation::{self, Entry};
-use crate::node_port_local::objects::Target;
-
-/// An Event's message has at most 1,024 characters.
-const TARGETS_NAMED: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Job {
@@ -24,13 +19,6 @@ pub enum Chore {
     /// `None` removes the annotation.
     Annotate(Option<String>),
     Warn(Lack),
-}
-
-/// The ports of one Pod that have no port of the Node.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lack {
-    pub targets: Vec<Target>,
-    pub shortage: Shortage,
 }
 
 #[derive(Default)]
@@ -160,29 +148,5 @@ impl Index {
     pub(super) fn forget_chores(&mut self, name: &ObjectName) {
         self.chores.remove(&(name.clone(), Job::Annotate));
         self.plan_warning(name, None);
-    }
-}
-
-impl fmt::Display for Lack {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("NodePortLocal has no port of the Node for")?;
-        for (place, target) in self.targets.iter().take(TARGETS_NAMED).enumerate() {
-            let comma = if place == 0 { "" } else { "," };
-            write!(
-                f,
-                "{comma} {}/{} over {}",
-                target.port, target.protocol, target.family
-            )?;
-        }
-        if self.targets.len() > TARGETS_NAMED {
-            write!(f, " and {} more", self.targets.len() - TARGETS_NAMED)?;
-        }
-        match &self.shortage {
-            Shortage::RangeFull(range) => {
-                let (first, last) = (range.first(), range.last());
-                write!(f, ": nodePortLocal.portRange {first}-{last} is full")
-            }
-            Shortage::CannotReserve(why) => write!(f, ": cannot reserve one: {why}"),
-        }
     }
 }

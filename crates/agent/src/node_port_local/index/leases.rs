@@ -81,15 +81,18 @@ impl Leases {
         self.leases.get(&port)?.holder.as_ref()
     }
 
-    /// The port that `pod` has for `target`, and may keep.
-    pub fn find(&self, pod: &ObjectName, target: Target) -> Option<Frontend> {
-        let mut held = self.held_by(pod);
-        let found = held.find(|(port, lease)| {
-            (port.family(), port.protocol) == (target.family, target.protocol)
-                && lease.pod_port == target.port
-                && !self.pool.is_barred(*port)
-        });
-        found.map(|(port, _)| port)
+    /// The ports that `pod` has, and may keep.
+    pub fn usable(&self, pod: &ObjectName) -> BTreeMap<Target, Frontend> {
+        let mut usable = BTreeMap::new();
+        for (port, lease) in self
+            .held_by(pod)
+            .filter(|(it, _)| !self.pool.is_barred(*it))
+        {
+            usable
+                .entry(Target::of(port, lease.pod_port))
+                .or_insert(port);
+        }
+        usable
     }
 
     pub fn allocate(

@@ -4,6 +4,7 @@
 
 mod adoption;
 mod chores;
+mod demand;
 mod leases;
 mod pool;
 #[cfg(test)]
@@ -21,7 +22,9 @@ use super::objects::{PodInfo, Selection, ServiceInfo, Target};
 use crate::cni::Running;
 use crate::policy::Identity;
 use chores::Publication;
-pub use chores::{Chore, Job, Lack};
+pub use chores::{Chore, Job};
+use demand::Demand;
+pub use demand::Lack;
 use leases::Leases;
 pub use pool::{Refusal, Reserve, Shortage};
 
@@ -37,7 +40,8 @@ pub struct Index {
     node: DualStack<IpAddr>,
     /// By Namespace.
     selections: BTreeMap<String, BTreeMap<ObjectName, Selection>>,
-    node_ports: BTreeMap<ObjectName, Vec<Frontend>>,
+    /// Of Services, with a port of the range.
+    frontends: BTreeMap<ObjectName, Vec<Frontend>>,
     pods: BTreeMap<ObjectName, LocalPod>,
     sandboxes: BTreeMap<PodLink, Running>,
     leases: Leases,
@@ -48,6 +52,8 @@ pub struct Index {
 
 struct LocalPod {
     info: PodInfo,
+    /// `None` if it has to be worked out again.
+    demand: Option<Demand>,
     publication: Publication,
 }
 
@@ -56,7 +62,7 @@ impl Index {
         Self {
             node: DualStack::default(),
             selections: BTreeMap::new(),
-            node_ports: BTreeMap::new(),
+            frontends: BTreeMap::new(),
             pods: BTreeMap::new(),
             sandboxes: BTreeMap::new(),
             leases: Leases::new(range),
@@ -68,29 +74,35 @@ impl Index {
 
     pub fn set_node(&mut self, addresses: DualStack<IpAddr>) {
         if self.node != addresses {
+            let frontends = Vec::from_iter(self.frontends.values().flatten().copied());
+            let before = self.service_bars(&frontends);
             self.node = addresses;
+            self.move_bars(before, self.service_bars(&frontends));
             self.dirty.extend(self.pods.keys().cloned());
         }
     }
 
     pub fn set_service(&mut self, Change { name, now }: Change<ServiceInfo>) {
-        let (selection, node_ports) =
-            now.map_or_else(Default::default, |now| (now.selection, now.node_ports));
-        let before = self.node_ports.remove(&name).unwrap_or_default();
-        self.move_bars(before, node_ports.iter().copied());
-        if !node_ports.is_empty() {
-            self.node_ports.insert(name.clone(), node_ports);
+        let (selection, frontends) =
+            now.map_or_else(Default::default, |now| (now.selection, now.frontends));
+        let before = self.frontends.remove(&name).unwrap_or_default();
+        self.move_bars(self.service_bars(&before), self.service_bars(&frontends));
+        if !frontends.is_empty() {
+            self.frontends.insert(name.clone(), frontends);
         }
 
         let namespace = name.namespace().unwrap_or_default();
         let mut selections = self.selections.remove(namespace).unwrap_or_default();
         let before = selections.remove(&name);
         if before != selection {
-            let affected = self.pods.iter().filter(|(pod, LocalPod { info, .. })| {
-                pod.namespace() == name.namespace()
+            for (pod, LocalPod { info, demand, .. }) in &mut self.pods {
+                if pod.namespace() == name.namespace()
                     && before.iter().chain(&selection).any(|it| it.selects(info))
-            });
-            self.dirty.extend(affected.map(|(pod, _)| pod.clone()));
+                {
+                    *demand = None;
+                    self.dirty.insert(pod.clone());
+                }
+            }
         }
         selections.extend(selection.map(|selection| (name.clone(), selection)));
         if !selections.is_empty() {
@@ -100,10 +112,9 @@ impl Index {
 
     pub fn set_pod(&mut self, Change { name, now }: Change<PodInfo>) {
         let before = self.pods.remove(&name);
-        let host_ports = |pod: Option<&PodInfo>| pod.map(|pod| pod.host_ports.clone());
         self.move_bars(
-            host_ports(before.as_ref().map(|pod| &pod.info)).unwrap_or_default(),
-            host_ports(now.as_ref()).unwrap_or_default(),
+            host_port_bars(before.iter().flat_map(|pod| pod.info.host_ports.clone())),
+            host_port_bars(now.iter().flat_map(|pod| pod.host_ports.clone())),
         );
         let same = |pod: &LocalPod| {
             now.as_ref()
@@ -119,8 +130,12 @@ impl Index {
         };
         if let Some(info) = now {
             publication.heard();
-            self.pods
-                .insert(name.clone(), LocalPod { info, publication });
+            let pod = LocalPod {
+                info,
+                demand: None,
+                publication,
+            };
+            self.pods.insert(name.clone(), pod);
             self.dirty.insert(name);
         }
     }
@@ -129,7 +144,7 @@ impl Index {
         let before = self.sandboxes.remove(&link);
         let host_ports = |sandbox: &Option<Running>| {
             let ports = sandbox.iter().flat_map(|sandbox| &sandbox.host_ports);
-            Vec::from_iter(ports.map(|port| port.frontend.widened()))
+            host_port_bars(ports.map(|port| port.frontend))
         };
         self.move_bars(host_ports(&before), host_ports(&now));
         let affected = self.pods.iter().filter(|(name, pod)| {
@@ -151,7 +166,11 @@ impl Index {
 
     /// Nothing tells when another process lets go of a port.
     pub fn retry_lacking(&mut self) {
-        self.dirty.extend(self.lacks.keys().cloned());
+        let waiting = self
+            .lacks
+            .iter()
+            .filter(|(_, lack)| lack.shortage != Shortage::TooMany);
+        self.dirty.extend(waiting.map(|(pod, _)| pod.clone()));
     }
 
     /// Returns the rows to write. Each needs an answer through [`Self::row_tried`].
@@ -174,17 +193,20 @@ impl Index {
     pub fn figures(&self) -> Figures {
         Figures {
             ports: self.leases.count(),
-            lacking: self.lacks.values().map(|lack| lack.targets.len()).sum(),
+            lacking: self.lacks.values().map(|lack| lack.count).sum(),
         }
     }
 
     fn review(&mut self, name: &ObjectName, sockets: &mut impl Reserve) {
-        let Some(LocalPod { info: pod, .. }) = self.pods.get(name) else {
+        let (Some(demand), Some(LocalPod { info: pod, .. })) =
+            (self.demand(name), self.pods.get(name))
+        else {
             return;
         };
         let sandbox = newest_sandbox(&self.sandboxes, name, pod);
-        let (mut rows, mut direct, mut lack) = (BTreeMap::new(), Vec::new(), None);
-        for target in self.targets(name, pod) {
+        let held = self.leases.usable(name);
+        let (mut rows, mut direct, mut lacks) = (BTreeMap::new(), Vec::new(), Vec::new());
+        for target in demand.targets {
             let node_ip = self.node.get(target.family);
             let entry = |node_port| node_ip.map(|node_ip| entry(target, node_ip, node_port));
             let lacks_family = |it: DualStack<IpAddr>| it.get(target.family).is_none();
@@ -206,33 +228,48 @@ impl Index {
                 pod: link,
                 port: target.port,
             });
-            let port = match self.leases.find(name, target) {
-                Some(port) => Ok(port),
+            let port = match held.get(&target) {
+                Some(port) => Ok(*port),
                 None if row.is_some() => self.leases.allocate(name, target, sockets),
                 None => continue,
             };
             match port {
                 Ok(port) => drop(rows.insert(port, row)),
-                Err(shortage) => {
-                    let targets = Vec::new();
-                    let lack = lack.get_or_insert(Lack { targets, shortage });
-                    lack.targets.push(target);
-                }
+                Err(shortage) => lacks.push(Lack::of(target, shortage)),
             }
         }
         self.leases.want(name, &rows);
         self.plan_annotation(name, direct);
-        self.plan_warning(name, lack);
+        self.plan_warning(
+            name,
+            lacks.into_iter().chain(demand.excess).reduce(Lack::and),
+        );
     }
 
-    fn targets(&self, name: &ObjectName, pod: &PodInfo) -> BTreeSet<Target> {
+    fn demand(&mut self, name: &ObjectName) -> Option<Demand> {
+        let LocalPod { info, demand, .. } = self.pods.get_mut(name)?;
         let selections = self.selections.get(name.namespace().unwrap_or_default());
         let selections = selections.into_iter().flat_map(BTreeMap::values);
-        selections.flat_map(|it| it.targets(pod)).collect()
+        Some(
+            demand
+                .get_or_insert_with(|| Demand::of(info, selections))
+                .clone(),
+        )
+    }
+
+    /// The host translates for a Service first, so one at the published address would take the port.
+    fn service_bars(&self, frontends: &[Frontend]) -> Vec<Frontend> {
+        let ours =
+            |it: &&Frontend| it.is_on_node() || self.node.get(it.family()) == Some(it.address.ip());
+        frontends
+            .iter()
+            .filter(ours)
+            .map(|it| it.widened())
+            .collect()
     }
 
     /// A hostPort or a node port is its author's choice and ours is not, so ours gives way.
-    fn move_bars(&mut self, from: Vec<Frontend>, to: impl IntoIterator<Item = Frontend>) {
+    fn move_bars(&mut self, from: Vec<Frontend>, to: Vec<Frontend>) {
         for port in to {
             if self.leases.pool.bar(port) {
                 self.dirty.extend(self.leases.holder(port).cloned());
@@ -244,6 +281,12 @@ impl Index {
             }
         }
     }
+}
+
+/// One at a loopback address takes nothing that a load balancer sends.
+fn host_port_bars(ports: impl Iterator<Item = Frontend>) -> Vec<Frontend> {
+    let reachable = ports.filter(|port| !port.address.ip().is_loopback());
+    reachable.map(Frontend::widened).collect()
 }
 
 fn entry(target: Target, node_ip: IpAddr, node_port: u16) -> Entry {

@@ -26,6 +26,8 @@ pub enum Refusal {
 pub enum Shortage {
     RangeFull(PortRange),
     CannotReserve(String),
+    /// The Pod has all the ports that one may.
+    TooMany,
 }
 
 /// Each family and protocol has the whole range to itself.

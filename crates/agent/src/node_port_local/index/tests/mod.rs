@@ -254,6 +254,68 @@ fn host_ports_and_node_ports_are_avoided_and_displace_a_port() {
 }
 
 #[test]
+fn only_a_port_that_would_take_a_load_balancers_packets_displaces_one() {
+    let claimant =
+        |host_ip| pod(json!([{"containerPort": 1, "hostPort": 61000, "hostIP": host_ip}]));
+    let external = |ip| json!({"spec": {"externalIPs": [ip], "ports": [{"port": 61000}]}});
+    let mut world = serving(9, &["a"]);
+    world.set_pod("loopback", Some(claimant("127.0.0.1")));
+    world.start_sandbox("loopback", &[("127.0.0.1:61000", 1)]);
+    world.set_pod("ipv6", Some(claimant("::")));
+    world.serves_host_ports = false;
+    world.set_pod("unserved", Some(claimant("")));
+    world.set_service("external", Some(external("198.19.0.1")));
+    world.converge();
+    assert_eq!(world.ports("a"), [61000]);
+
+    world.set_node(&[("ExternalIP", "198.19.0.1")]);
+    world.converge();
+    assert!(!world.kernel.contains_key(&frontend(61000)));
+    assert_eq!(world.ports("a"), [61002]);
+}
+
+#[test]
+fn one_pod_gets_its_lowest_256_ports_and_is_told_of_the_rest() {
+    let mut world = serving(300, &["a"]);
+    let ports = (9001..=9300).map(|port| json!({"port": port}));
+    world.set_service("many", Some(service(ports.collect())));
+    world.converge();
+    let published = world.published("a");
+    assert_eq!(published.len(), 256);
+    assert_eq!(published[0], "198.18.0.1:61000/tcp 8080");
+    assert_eq!(world.index.figures().lacking, 45);
+    let [event] = &world.events[..] else {
+        panic!("{:?}", world.events);
+    };
+    assert!(
+        event.ends_with("9263/TCP over IPv4 and 37 more: a Pod gets at most 256"),
+        "{event}"
+    );
+    world.index.retry_lacking();
+    assert!(world.index.dirty.is_empty());
+}
+
+#[test]
+fn a_copied_annotation_gets_no_port_of_another_node_or_of_a_deleted_pod() {
+    for (text, with_file) in [("198.18.0.1", true), ("198.18.0.2", false)] {
+        let mut world = serving(9, &["a"]);
+        let copy = world
+            .annotation("a")
+            .map(|it| it.replace("198.18.0.1", text));
+        world.set_pod("a", None);
+        world.set_pod("copy", Some(web()));
+        world.start_sandbox("copy", &[]);
+        world.edit("copy", copy);
+        if !with_file {
+            world.file = Default::default();
+        }
+        world.restart();
+        world.converge();
+        assert_eq!(world.ports("copy"), [61001]);
+    }
+}
+
+#[test]
 fn a_pod_keeps_its_port_through_a_new_sandbox_and_a_reboot() {
     let mut world = serving(9, &["b", "a"]);
     let newer = world.start_sandbox("b", &[]);

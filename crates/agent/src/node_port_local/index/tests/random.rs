@@ -8,9 +8,8 @@ use proptest::test_runner::RngSeed;
 use seine_model::{Family, PodLink, Protocol};
 use serde_json::{Value, json};
 
-use super::world::{FIRST, World, frontend};
+use super::world::{FIRST, World, frontend, named_ports};
 use super::{pod, service, with};
-use crate::node_port_local::annotation;
 
 const PODS: [&str; 3] = ["a", "b", "c"];
 /// Room for every target of every Pod, and for the ports that others take.
@@ -149,7 +148,7 @@ type Reached = BTreeSet<(Family, Protocol, PodLink, u16)>;
 fn reached(world: &World) -> BTreeMap<&'static str, Reached> {
     let mut kernel = world.kernel.clone();
     let reached = PODS.map(|name| {
-        let ports = annotation::ports(&world.annotation(name).unwrap_or_default());
+        let ports = named_ports(&world.annotation(name).unwrap_or_default());
         let targets = ports.into_iter().map(|it| {
             let row = kernel
                 .remove(&it.frontend)

@@ -22,6 +22,11 @@ pub fn frontend(port: u16) -> Frontend {
     Frontend::on_node(Family::V4, port, Protocol::Tcp)
 }
 
+pub fn named_ports(annotation: &str) -> Vec<HostPort> {
+    let entries = annotation::parse(annotation).into_iter();
+    entries.map(annotation::Entry::port).collect()
+}
+
 fn object_name(name: &str) -> ObjectName {
     let (namespace, name) = name.split_once('/').unwrap_or(("shop", name));
     ObjectName::new(Some(namespace), name)
@@ -49,6 +54,7 @@ impl Reserve for Ports {
 
 pub struct World {
     pub range: PortRange,
+    pub serves_host_ports: bool,
     pub index: Index,
     pub sockets: Ports,
     pub file: Saved,
@@ -77,6 +83,7 @@ impl World {
         let range = PortRange::new(FIRST.into(), (FIRST + size - 1).into()).unwrap();
         let mut world = Self {
             range,
+            serves_host_ports: true,
             index: Index::new(range),
             sockets: Ports::default(),
             file: Saved::default(),
@@ -115,7 +122,8 @@ impl World {
             .extend(object.clone().map(|it| (name.to_owned(), it)));
         self.index.set_service(Change {
             name: object_name(name),
-            now: object.and_then(|it| objects::service(serde_json::from_value(it).unwrap())),
+            now: object
+                .and_then(|it| objects::service(serde_json::from_value(it).unwrap(), self.scope())),
         });
     }
 
@@ -227,7 +235,7 @@ impl World {
         self.index.adopt(&self.file, &found, &mut self.sockets);
         // A port that could not be adopted stays in its annotation until the first write.
         for (name, text) in &self.annotations {
-            let ports = annotation::ports(text);
+            let ports = named_ports(text);
             if ports.iter().any(|port| !self.index.holds(port.frontend)) {
                 self.edited.insert(name.clone());
             }
@@ -316,7 +324,7 @@ impl World {
         let ports = self
             .annotation(name)
             .into_iter()
-            .flat_map(|it| annotation::ports(&it));
+            .flat_map(|it| named_ports(&it));
         ports.map(|port| port.frontend.address.port()).collect()
     }
 
@@ -347,7 +355,7 @@ impl World {
             .annotations
             .iter()
             .filter(|(name, _)| !self.edited.contains(*name));
-        for port in ours.flat_map(|(_, text)| annotation::ports(text)) {
+        for port in ours.flat_map(|(_, text)| named_ports(text)) {
             assert!(seen.insert(port.frontend), "{:?}", self.annotations);
         }
     }
@@ -366,7 +374,14 @@ impl World {
         if let Some(text) = self.annotation(name) {
             object["metadata"]["annotations"][annotation::KEY] = text.into();
         }
-        objects::pod(serde_json::from_value(object).unwrap())
+        objects::pod(serde_json::from_value(object).unwrap(), self.scope())
+    }
+
+    fn scope(&self) -> objects::Scope {
+        objects::Scope {
+            range: self.range,
+            host_ports: self.serves_host_ports,
+        }
     }
 
     fn show(&mut self, name: &str) {
