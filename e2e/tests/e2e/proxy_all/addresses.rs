@@ -12,7 +12,7 @@ use seine_e2e::{
 use serde_json::json;
 
 use super::health::{health_port_answers, health_port_closes};
-use super::lift_icmp_limit;
+use super::{lift_icmp_limit, ports_at};
 
 pub fn register(suite: &mut Suite) {
     suite.alone(&[Dual], node_ports_follow_the_nodes_addresses);
@@ -20,11 +20,13 @@ pub fn register(suite: &mut Suite) {
     suite.shared(&[Dual], nobody_else_reaches_a_nodes_loopback);
     suite.shared(&[Dual], an_address_with_ip_mode_proxy_is_left_alone);
     suite.shared(&[Dual], a_nodes_address_as_a_services_keeps_its_other_ports);
+    suite.shared(&[Dual], a_load_balancer_needs_no_node_port);
     suite.with_values(
         &[Tuned],
         &[
             "antreaProxy.nodePortAddresses={198.18.64.0/18,fd5e:0:0:64::/64}",
             "antreaProxy.proxyLoadBalancerIPs=false",
+            "antreaProxy.serviceHealthCheckServerBindAddress=198.18.0.11:10257",
         ],
         settings_narrow_the_addresses_that_are_served,
     );
@@ -145,6 +147,34 @@ fn an_address_with_ip_mode_proxy_is_left_alone(cluster: &Cluster) -> Result<()> 
     Ok(())
 }
 
+fn a_load_balancer_needs_no_node_port(cluster: &Cluster) -> Result<()> {
+    let (home, server) = (cluster.node(HOME)?, Server::start(&cluster.far)?);
+    let service = Exposed::load_balancer(cluster, json!({"ports": ports_at(30072)}))?;
+    service.set_servers(&[&server])?;
+    cluster.outside.gets(&service.at(&home), &[&server])?;
+
+    // The API server keeps a node port that an edit leaves out, unless it is told not to allocate.
+    let ports = Service::ports(PORT, PORT);
+    service.patch(json!({"spec": {"allocateLoadBalancerNodePorts": false, "ports": ports}}))?;
+    let on_node = Server::on_port(&home, service.node_port)?;
+    let mut survey = Survey::of(&[&server, &on_node]);
+    for client in [&cluster.outside, &home, &cluster.client] {
+        survey.row(
+            "load balancer",
+            client,
+            &service.balancer,
+            Expected::answer(&server),
+        );
+        survey.row(
+            "node port",
+            client,
+            &service.at(&home),
+            Expected::answer(&on_node),
+        );
+    }
+    survey.becomes()
+}
+
 /// As with k3s' load balancer, which lists the Nodes' own addresses.
 fn a_nodes_address_as_a_services_keeps_its_other_ports(cluster: &Cluster) -> Result<()> {
     let (home, away) = (cluster.node(HOME)?, cluster.node(AWAY)?);
@@ -211,6 +241,11 @@ fn settings_narrow_the_addresses_that_are_served(cluster: &Cluster) -> Result<()
         survey.row("out of range", &home, &[loopback], Refusal);
         survey.becomes()
     };
+    let (bound, unbound) = home.addresses.split_at(1);
+    health_port_answers(cluster, &with_port(bound, 10257), 200)?;
+    health_port_closes(cluster, &with_port(unbound, 10257))?;
+    health_port_closes(cluster, &with_port(&home.addresses, 10256))?;
+
     lift_icmp_limit(&home)?;
     holding(&home, &chosen, || {
         is_served(true)?;

@@ -16,11 +16,15 @@ use super::health::proxy_reports;
 use super::table::with_table;
 
 const PROXY_ALL: &str = "antreaProxy.proxyAll=true";
+const PORT_TAKEN: &str = "cannot listen for health checks";
 
 pub fn register(suite: &mut Suite) {
     suite.with_values(
         &[Iptables, Nftables],
-        &[PROXY_ALL],
+        &[
+            PROXY_ALL,
+            "antreaProxy.disableServiceHealthCheckServer=true",
+        ],
         seine_takes_every_connection_ahead_of_kube_proxy,
     );
     suite
@@ -82,7 +86,11 @@ fn seine_takes_every_connection_ahead_of_kube_proxy(cluster: &Cluster) -> Result
         // A round may fail: each sync of kube-proxy deletes the UDP entries that are not its own,
         // which loses the answers that are under way.
         carried_by_seine(&home, || survey.comes_true())
-    })
+    })?;
+    // Health checks are kube-proxy's, and the agent does not even try for their ports.
+    proxy_reports(cluster, HOME, true)?;
+    ensure!(!cluster.agent(HOME).log().contains(PORT_TAKEN), "it tried");
+    Ok(())
 }
 
 fn kube_proxy_is_replaced_without_loss(cluster: &Cluster) -> Result<()> {
@@ -106,10 +114,10 @@ fn kube_proxy_is_replaced_without_loss(cluster: &Cluster) -> Result<()> {
     for &(client, to) in &paths {
         probes.push((client, to, client.connect(to)?, client.flow(to)?));
     }
+    // Not the Node's: its other programs dial the controllers, which the upgrade replaces.
     let resent = || -> Result<u64> {
-        let clients = [&cluster.outside, &home, &cluster.client];
-        let counts = clients.map(|client| client.counter("TcpExtTCPSynRetrans"));
-        counts.into_iter().sum()
+        let count = |client: &Stack| client.counter("TcpExtTCPSynRetrans");
+        Ok(count(&cluster.outside)? + count(&cluster.client)?)
     };
     let resent_before = resent()?;
     let probe = || {
@@ -131,6 +139,10 @@ fn kube_proxy_is_replaced_without_loss(cluster: &Cluster) -> Result<()> {
             paths.iter().try_for_each(connect)
         })?;
         for node in [HOME, AWAY] {
+            eventually("the agent to find its health port taken", || {
+                ensure!(cluster.agent(node).log().contains(PORT_TAKEN), "it has not");
+                Ok(())
+            })?;
             cluster.lab.remove_kube_proxy(node)?;
             proxy_reports(cluster, node, true)?;
         }

@@ -4,14 +4,13 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use seine_e2e::Setup::Dual;
-use seine_e2e::{
-    Cluster, Exposed, Flow, HOME, PORT, Routed, Server, Service, Suite, eventually, with_port,
-};
+use seine_e2e::{Cluster, Exposed, Flow, HOME, PORT, Routed, Server, Suite, eventually, with_port};
 use serde_json::json;
 
-/// Below those that the API server hands out.
+use super::ports_at;
+
 const NODE_PORT: u16 = 30071;
 
 pub fn register(suite: &mut Suite) {
@@ -54,10 +53,7 @@ fn a_sending_socket_follows_each_change_of_its_service(cluster: &Cluster) -> Res
     }
     all_reach(&mut flows, None)?;
 
-    let mut ports = Service::ports(PORT, PORT);
-    for index in 0..2 {
-        ports[index]["nodePort"] = NODE_PORT.into();
-    }
+    let ports = ports_at(NODE_PORT);
     let mut service = Exposed::pending(cluster, json!({"ports": ports, "externalIPs": external}))?;
     service.set_balancer(&balancer, "VIP")?;
     // Under `Local`, the host alone translates to an endpoint on its own network.
@@ -75,7 +71,15 @@ fn a_sending_socket_follows_each_change_of_its_service(cluster: &Cluster) -> Res
     }
 
     service.delete()?;
-    all_reach(&mut flows, None)?;
+    eventually("a round in which nothing reaches the last endpoint", || {
+        let before = on_node.datagrams();
+        all_reach(&mut flows, None)?;
+        // It takes its datagrams in order, so it has then counted all the earlier ones.
+        home.flow(on_node.addresses[0])?.echo(1)?;
+        home.flow(on_node.addresses[1])?.echo(1)?;
+        ensure!(on_node.datagrams() == before + 2, "something did");
+        Ok(())
+    })?;
     // With the node port gone, a process of the Node may have it.
     let heir = Server::on_port(&home, NODE_PORT)?;
     flows.retain(|flow| {

@@ -2,6 +2,7 @@
 //! kube-proxy does the same.
 
 mod addresses;
+mod affinity;
 mod aliases;
 mod beside;
 mod flows;
@@ -17,7 +18,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use seine_e2e::{Cluster, HOME, PORT, Stack, Suite};
+use seine_e2e::{Cluster, HOME, PORT, Service, Stack, Suite};
 use seine_lab::{Network, Node};
 use serde_json::{Value, json};
 
@@ -27,6 +28,7 @@ pub fn register(suite: &mut Suite) {
     // The longest first, so that the others run beside it.
     table::register(suite);
     addresses::register(suite);
+    affinity::register(suite);
     aliases::register(suite);
     beside::register(suite);
     flows::register(suite);
@@ -63,4 +65,14 @@ fn let_kube_proxy_refuse(cluster: &Cluster) -> Result<()> {
 fn ports_with_sctp() -> Value {
     let port = |name: &str| json!({"name": name, "protocol": name.to_uppercase(), "port": PORT});
     json!(["tcp", "udp", "sctp"].map(port))
+}
+
+/// A value for `spec.ports` with a fixed node port. The API server hands out none below 30086, so
+/// such a port stays free for the test after its Service has let it go.
+fn ports_at(node_port: u16) -> Value {
+    let mut ports = Service::ports(PORT, PORT);
+    for port in ports.as_array_mut().into_iter().flatten() {
+        port["nodePort"] = node_port.into();
+    }
+    ports
 }

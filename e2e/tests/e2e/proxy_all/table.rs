@@ -326,9 +326,23 @@ impl<'a> Ground<'a> {
     }
 
     /// The Service, and its addresses of its own kind.
-    fn create(&self, shape: Shape, routed: &Routed) -> Result<(Service<'a>, Vec<SocketAddr>)> {
+    fn create(
+        &self,
+        index: u8,
+        shape: Shape,
+        routed: &Routed,
+    ) -> Result<(Service<'a>, Vec<SocketAddr>)> {
+        // From the band that the API server keeps for fixed addresses. One that it chose might be
+        // a deleted Service's, which `outside` still holds as a decoy.
+        let fixed = |like: &IpAddr| match like {
+            IpAddr::V4(_) => IpAddr::from([10, 96, 0, 100 + index]),
+            IpAddr::V6(_) => [0xfd5e, 0x96, 0, 0, 0, 0, 0, 100 + u16::from(index)].into(),
+        };
+        let cluster_ips = Vec::from_iter(self.home.addresses.iter().map(fixed));
         let name = |policy: Policy| Value::from(format!("{policy:?}"));
         let mut spec = json!({
+            "clusterIP": cluster_ips[0],
+            "clusterIPs": cluster_ips,
             "ports": ports_with_sctp(),
             "internalTrafficPolicy": name(shape.internal),
         });
@@ -390,8 +404,8 @@ pub fn with_table(
     let stacks = [&cluster.near, other_pod, pod, home, away];
     let mut survey = Survey::of(&ground.servers.each_ref()).with_sctp(&stacks);
     let (mut services, mut cluster_ips) = (Vec::new(), Vec::new());
-    for shape in shapes() {
-        let (service, own) = ground.create(shape, &routed)?;
+    for (index, shape) in (0..).zip(shapes()) {
+        let (service, own) = ground.create(index, shape, &routed)?;
         let mut add = |dialled, to: &[SocketAddr], clients: &[Client]| {
             for &client in clients {
                 let case = Case {
