@@ -100,6 +100,8 @@ impl Host {
         if let Some(row) = state.pods.get(&link) {
             let node = state.node.as_ref().ok_or(Error::NoNode)?;
             pod::ensure(&mut self.netlink, &self.netns, node, link, row)?;
+        } else if self.nat.is_closing() {
+            return Ok(true);
         }
         nat::concerns(&mut self.netlink, &mut self.table, state, link)
     }

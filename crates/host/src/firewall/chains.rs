@@ -39,15 +39,18 @@ pub fn chains(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>) -> Vec<Chain> 
     if let Some(tunnel) = node.tunnel {
         let port = format!("udp dport {}", tunnel.port);
         let drop = format!("counter name \"{TUNNEL_COUNTER}\" drop");
+        // A real tunnel packet is not tracked, so it is never translated.
+        let mut forbid = |target: &str| {
+            let ways = [format!("iifname {gateway}"), "ct status dnat".to_owned()];
+            guard.extend(ways.map(|way| format!("{port} {way} {target} {drop}")));
+        };
         for address in node.transport.addresses.iter() {
             let ip = words(Family::of(address)).header;
             tunnel_in.push(format!(
                 "{port} {ip} daddr {address} iifname != {gateway} notrack"
             ));
             tunnel_out.push(format!("{port} {ip} saddr {address} notrack"));
-            guard.push(format!(
-                "{port} iifname {gateway} {ip} daddr {address} {drop}"
-            ));
+            forbid(&format!("{ip} daddr {address}"));
         }
         for Words {
             header: ip,
@@ -56,15 +59,13 @@ pub fn chains(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>) -> Vec<Chain> 
             ..
         } in Family::ALL.map(words)
         {
-            guard.push(format!(
-                "{port} iifname {gateway} {ip} daddr @{peer_nodes} {drop}"
-            ));
+            forbid(&format!("{ip} daddr @{peer_nodes}"));
             if node.egress.is_some() {
                 let to_egress = format!("{ip} daddr @{egress_ips}");
                 tunnel_in.push(format!("{port} {to_egress} iifname != {gateway} notrack"));
                 // To an address of its own, the kernel may send from that address.
                 tunnel_out.push(format!("{port} {to_egress} notrack"));
-                guard.push(format!("{port} iifname {gateway} {to_egress} {drop}"));
+                forbid(&to_egress);
             }
         }
         guard.extend(tunnel_mtu::rules(node));
@@ -98,6 +99,8 @@ pub fn chains(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>) -> Vec<Chain> 
             egress_sets::zones()
         ));
     }
+    let mut input = vec![format!("{unjudged} {drop_unjudged}")];
+    input.extend(nat_chains::guard_input(node));
     let chains = [
         (
             "tunnel_in",
@@ -117,11 +120,7 @@ pub fn chains(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>) -> Vec<Chain> 
             mark_own_packets(node),
         ),
         ("mark_forward", "filter hook forward priority 300", forward),
-        (
-            "mark_input",
-            "filter hook input priority -300",
-            vec![format!("{unjudged} {drop_unjudged}")],
-        ),
+        ("mark_input", "filter hook input priority -300", input),
     ];
     let chains = chains.map(|(name, hook, rules)| Chain::base(name, hook, rules));
     let chains = chains
@@ -229,6 +228,7 @@ mod tests {
                 "mark_output",
                 "mark_forward",
                 "mark_input",
+                "gateway_in",
                 "steer_in",
                 "steer_out"
             ]

@@ -9,12 +9,16 @@ use seine_model::{Family, NodeNetwork};
 
 use super::chains::{Chain, MASQUERADE};
 use super::nat_sets::{MappingOwner, Role, Set};
+use super::source_ports;
 use super::words::{
     INTERNAL_COUNTER, LOOPBACK_COUNTER, SOURCES_COUNTER, STRAY_COUNTER, Words, words,
 };
 use crate::routes::internal_range;
 
 const MAPPINGS: &str = "port_mappings";
+const TURNAROUND: &str = "turnaround_source";
+/// The kernel does not translate such a segment, and whoever gets it as it is answers with a reset.
+const INVALID_TCP: &str = "ct state invalid meta l4proto tcp";
 const LOOPBACK: &str = "127.0.0.0/8";
 const TCP_HEADER: u32 = 20;
 
@@ -41,7 +45,11 @@ pub fn chains(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>, gateway: &str)
         Chain::base(
             "turnaround_in",
             "nat hook input priority 100",
-            steered(node).map(|f| own_source(f, gateway)).collect(),
+            steered(node).map(|f| turned_around(f, gateway)).collect(),
+        ),
+        Chain::regular(
+            TURNAROUND,
+            steered(node).flat_map(|f| own_source(node, f)).collect(),
         ),
     ]
 }
@@ -74,6 +82,11 @@ fn guard_incoming(node: &NodeNetwork, gateway: &str) -> Vec<String> {
             format!("ip {end} {LOOPBACK} iifname {gateway} {drop}")
         }));
     }
+    rules.extend(families(node).map(|family| {
+        let (ip, mapped) = (words(family).header, Set(Role::Hairpins, family));
+        let stray = drop_as(STRAY_COUNTER);
+        format!("{INVALID_TCP} iifname {gateway} {ip} saddr . {ip} saddr @{mapped} {stray}")
+    }));
     for family in steered(node) {
         let Words {
             header: ip,
@@ -95,6 +108,21 @@ fn guard_incoming(node: &NodeNetwork, gateway: &str) -> Vec<String> {
         ]);
     }
     rules
+}
+
+/// For input: keeps the Node's own stack from resetting a connection to a port that it translates.
+pub fn guard_input(node: &NodeNetwork) -> Vec<String> {
+    let served = |family, role| {
+        let [_, any] = addresses(family);
+        format!("{any} . meta l4proto . th dport @{}", Set(role, family))
+    };
+    let host_ports = families(node).map(|family| served(family, Role::HostPorts));
+    let node_ports = steered(node).map(|family| served(family, Role::NodePorts));
+    let range = node.local_port_range;
+    let range = range.map(|range| format!("th dport {}-{}", range.first(), range.last()));
+    let ports = host_ports.chain(node_ports).chain(range);
+    let stray = drop_as(STRAY_COUNTER);
+    Vec::from_iter(ports.map(|port| format!("{INVALID_TCP} {port} {stray}")))
 }
 
 /// Lowers the MSS that a SYN from or to an alias offers, to what the gateway carries.
@@ -167,7 +195,8 @@ fn steer_own(node: &NodeNetwork) -> Vec<String> {
 fn mappings(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>) -> Vec<String> {
     // Also for a hostIP, or a Pod could name any address and take what others send there.
     let mut rules = vec!["fib daddr type != local accept".to_owned()];
-    for family in families(node) {
+    for cidr in node.pod_cidrs.iter() {
+        let family = cidr.family();
         let (ip, pool) = (words(family).header, words(family).egress_pool);
         if family == Family::V6 {
             // Linux would not forward what their clients send.
@@ -189,6 +218,10 @@ fn mappings(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>) -> Vec<String> {
             rules.push(format!("{ip} daddr != {{ {own} }} accept"));
         }
         for owner in MappingOwner::ALL {
+            if owner == MappingOwner::NodePortLocal {
+                // The datapath gives Service clients this address with any port, and late replies come here.
+                rules.push(format!("{ip} daddr {} accept", cidr.gateway()));
+            }
             let role = Role::Mappings(owner);
             rules.extend(addresses(family).map(|address| translate(family, &address, role)));
         }
@@ -197,9 +230,16 @@ fn mappings(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>) -> Vec<String> {
 }
 
 /// The endpoint is on this Node, so masquerade never sees the packet.
-fn own_source(family: Family, gateway: &str) -> String {
+fn turned_around(family: Family, gateway: &str) -> String {
     let (ip, turnaround) = (words(family).header, words(family).turnaround);
-    format!("{ip} saddr {turnaround} iifname {gateway} snat {ip} to {ip} daddr")
+    format!("{ip} saddr {turnaround} iifname {gateway} goto {TURNAROUND}")
+}
+
+fn own_source(node: &NodeNetwork, family: Family) -> Vec<String> {
+    let ip = words(family).header;
+    source_ports::rules(node, family, false, |ports| {
+        format!("snat {ip} to {ip} daddr {}", ports.unwrap_or_default())
+    })
 }
 
 /// For postrouting: the sources that a reply could not come back to.

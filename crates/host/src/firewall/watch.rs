@@ -85,6 +85,12 @@ impl Watch {
 
     /// The kinds of row whose part of the firewall has changed since the last call.
     pub fn poll(&mut self) -> Result<Vec<Kind>, Error> {
+        // What an audit found before the error has not been reported.
+        self.compare()
+            .inspect_err(|_| self.audits = Default::default())
+    }
+
+    fn compare(&mut self) -> Result<Vec<Kind>, Error> {
         let legacy = self.forward(Backend::Legacy)?;
         let (mut node, mut peers, mut egress) = (legacy != self.legacy, false, false);
         let generation = self.nftables.generation()?;

@@ -15,7 +15,8 @@ use self::mappings::Mappings;
 use self::stale::{Doubts, Translations};
 use crate::firewall::{Change, Element, Elements, Group, Table};
 use crate::netlink::{Rtnetlink, forget_flows};
-use crate::{Error, own_addresses, pod};
+use crate::own_addresses::OwnAddresses;
+use crate::{Error, pod};
 
 /// Rows that failed by themselves. An outer error fails all of a batch.
 pub type Refusals = Vec<(RowKey, Error)>;
@@ -52,8 +53,7 @@ impl Nat {
         if node.local_port_range.is_none() && state.local_ports.is_empty() {
             edit_mappings(table, Mappings::close_local_ports)?;
         }
-        self.sweep(netlink, table, state);
-        Ok(())
+        self.sweep(netlink, table, state)
     }
 
     /// For Service and NodePortAddress rows.
@@ -66,7 +66,7 @@ impl Nat {
     ) -> Result<Refusals, Error> {
         let (change, refusals) = services::plan(table.nat(Group::Services)?, state, rows);
         table.write_nat(Group::Services, change)?;
-        self.sweep(netlink, table, state);
+        self.sweep(netlink, table, state)?;
         Ok(refusals)
     }
 
@@ -77,7 +77,7 @@ impl Nat {
         state: &DesiredState,
     ) -> Result<Vec<RowKey>, Error> {
         table.repair_nat(Group::Services)?;
-        self.sweep(netlink, table, state);
+        self.sweep(netlink, table, state)?;
         Ok(services::dirty(table.nat(Group::Services)?, state))
     }
 
@@ -109,8 +109,7 @@ impl Nat {
             closed
         })?;
         self.doubts.closed.extend(closed);
-        self.sweep(netlink, table, state);
-        Ok(())
+        self.sweep(netlink, table, state)
     }
 
     /// Closes the mappings that no Pod row accounts for, and returns the Pods that lack one.
@@ -140,7 +139,7 @@ impl Nat {
             });
             refusals.collect()
         })?;
-        self.sweep(netlink, table, state);
+        self.sweep(netlink, table, state)?;
         Ok(refusals)
     }
 
@@ -152,20 +151,28 @@ impl Nat {
     ) -> Result<BTreeSet<Frontend>, Error> {
         self.knows_local_ports = true;
         table.repair_nat(Group::Mappings)?;
-        self.sweep(netlink, table, state);
+        self.sweep(netlink, table, state)?;
         Ok(Mappings::of(table.nat(Group::Mappings)?).dirty_local_ports(state))
     }
 
-    /// Trouble here is logged and fails no row, since new connections go the right way.
-    fn sweep(&mut self, netlink: &mut Rtnetlink, table: &mut Table, state: &DesiredState) {
-        let Some(node) = &state.node else { return };
-        let mut doubts = std::mem::take(&mut self.doubts);
-        doubts.extend(&table.take_touched());
-        if !doubts.is_empty()
-            && let Err(error) = forget_stale(netlink, table, node, doubts)
-        {
-            tracing::warn!(%error, "tracked connections may still lead to former Services or Pods");
+    /// Whether a Pod that is gone may still have connections, so that its address is not yet free.
+    pub fn is_closing(&self) -> bool {
+        !self.doubts.closed.is_empty()
+    }
+
+    /// After an error the doubts stay, for the retry of the rows that it fails.
+    fn sweep(
+        &mut self,
+        netlink: &mut Rtnetlink,
+        table: &mut Table,
+        state: &DesiredState,
+    ) -> Result<(), Error> {
+        self.doubts.extend(&table.take_touched());
+        if let Some(node) = state.node.as_ref().filter(|_| !self.doubts.is_empty()) {
+            forget_stale(netlink, table, node, &mut self.doubts)?;
+            self.doubts = Doubts::default();
         }
+        Ok(())
     }
 }
 
@@ -200,11 +207,11 @@ fn forget_stale(
     netlink: &mut Rtnetlink,
     table: &mut Table,
     node: &NodeNetwork,
-    mut doubts: Doubts,
+    doubts: &mut Doubts,
 ) -> Result<(), Error> {
     let retired = table.retired()?;
     doubts.extend(&retired);
-    let own = own_addresses::list(netlink)?;
+    let own = OwnAddresses::read(netlink)?;
     let [services, mappings] = table.nat_groups()?;
     let translations = Translations {
         node,
@@ -214,7 +221,7 @@ fn forget_stale(
         retired: &retired,
     };
     forget_flows(doubts.only_unanswered(), |flow| {
-        translations.is_stale(flow, &doubts)
+        translations.is_stale(flow, doubts)
     })?;
     match retired.is_empty() {
         true => Ok(()),

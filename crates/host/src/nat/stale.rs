@@ -10,6 +10,7 @@ use seine_model::{Alias, Frontend, NodeNetwork, Protocol};
 
 use crate::firewall::{Element, Elements, MappingOwner, Part, mark_of_zone, parts};
 use crate::netlink::Flow;
+use crate::own_addresses::OwnAddresses;
 use crate::routes::internal_range;
 
 /// Which connections to judge.
@@ -71,7 +72,7 @@ enum Verdict {
 /// All that the chains go by.
 pub struct Translations<'a> {
     pub node: &'a NodeNetwork,
-    pub own: &'a BTreeSet<IpAddr>,
+    pub own: &'a OwnAddresses,
     pub services: &'a Elements,
     pub mappings: &'a Elements,
     pub retired: &'a Elements,
@@ -80,7 +81,7 @@ pub struct Translations<'a> {
 impl Translations<'_> {
     pub fn is_stale(&self, flow: &Flow, doubts: &Doubts) -> bool {
         let ends = [flow.client.ip(), flow.server.ip()];
-        let is_closed = |end: &IpAddr| doubts.closed.contains(end) && !self.is_own(*end);
+        let is_closed = |end: &IpAddr| doubts.closed.contains(end) && !self.own.contains(*end);
         if ends.iter().any(is_closed) {
             return true;
         }
@@ -116,7 +117,8 @@ impl Translations<'_> {
         let left_node_ports = doubts.addresses.contains(&address);
         Alias::at(server).is_some()
             || self.retired.contains(&retired(dialled))
-            || (self.is_own(address) || left_node_ports) && self.retired.contains(&retired(widened))
+            || (self.own.contains(address) || left_node_ports)
+                && self.retired.contains(&retired(widened))
             || left_node_ports && self.services.contains(&node_port)
     }
 
@@ -128,20 +130,20 @@ impl Translations<'_> {
             protocol: flow.protocol,
         };
         let client = flow.client.ip();
+        // Any other port it would only take again.
+        let node_port = Element::Port(left_from.widened(), Part::NodePort);
+        let is_avoided = || self.services.contains(&node_port) || self.mapping(left_from).is_some();
         flow.protocol == Protocol::Udp
             && flow.seen_as.ip() != client
             && flow.seen_as.port() == flow.client.port()
             && doubts.cover(left_from)
-            && !self.is_own(flow.server.ip())
+            && is_avoided()
+            && !self.own.contains(flow.server.ip())
             && flow.server == flow.dialled
             && matches!(
                 self.verdict(Origin::Outside, flow.server.ip(), left_from),
                 Some(Verdict::Translate(target)) if target.ip() != client
             )
-    }
-
-    fn is_own(&self, address: IpAddr) -> bool {
-        address.is_loopback() || self.own.contains(&address)
     }
 
     fn origin(&self, flow: &Flow) -> Origin {
@@ -150,7 +152,7 @@ impl Translations<'_> {
             let turnaround = internal_range(cidr.family());
             [cidr.net(), turnaround]
         });
-        if self.is_own(client) {
+        if self.own.contains(client) {
             Origin::Node
         } else if mark_of_zone(flow.zone).is_some() || behind_gateway.any(|n| n.contains(&client)) {
             Origin::Gateway
@@ -191,10 +193,13 @@ impl Translations<'_> {
 
     fn mapping(&self, dialled: Frontend) -> Option<SocketAddr> {
         let address = dialled.address.ip();
-        if address == Ipv6Addr::LOCALHOST || !self.is_own(address) {
+        if address == Ipv6Addr::LOCALHOST || !self.own.contains(address) {
             return None;
         }
-        MappingOwner::ALL.into_iter().find_map(|owner| {
+        let at_gateway = self.node.pod_cidrs.iter().any(|c| c.gateway() == address);
+        let owners = MappingOwner::ALL.into_iter();
+        let mut owners = owners.filter(|owner| *owner == MappingOwner::HostPort || !at_gateway);
+        owners.find_map(|owner| {
             let keys = [dialled, dialled.widened()].into_iter();
             let mut parts = keys.flat_map(|key| parts(self.mappings, key));
             parts.find_map(|part| match part {

@@ -136,17 +136,36 @@ impl Rtnetlink {
     /// Those of one protocol, or of all, in every table.
     pub fn routes(&mut self, family: Family, protocol: Option<u8>) -> Result<Vec<Route>, Error> {
         let mut query = RouteMessage::default();
-        query.header.address_family = address_family(family);
         query.header.protocol = protocol.unwrap_or(0).into();
+        let mut routes = self.dump_routes(family, query)?;
+        routes.retain(|route| protocol.is_none_or(|protocol| protocol == route.protocol));
+        Ok(routes)
+    }
+
+    /// What the Node takes as its own: its links' addresses, and what was only routed to it.
+    pub fn local_ranges(&mut self, family: Family) -> Result<Vec<IpNet>, Error> {
+        let mut query = RouteMessage::default();
+        query.header.table = libc::RT_TABLE_LOCAL;
+        let routes = self.dump_routes(family, query)?.into_iter();
+        let local = routes.filter(|route| route.next_hop == NextHop::Local);
+        Ok(local.map(|route| route.destination).collect())
+    }
+
+    fn dump_routes(
+        &mut self,
+        family: Family,
+        mut query: RouteMessage,
+    ) -> Result<Vec<Route>, Error> {
+        query.header.address_family = address_family(family);
         let replies = match self.0.dump(libc::RTM_GETROUTE, &encode(&query)) {
-            Err(fault) if lacks_family(&fault) => Vec::new(),
+            // A table that has never had a route does not exist.
+            Err(fault) if lacks_family(&fault) || fault.errno == Errno::ENOENT => Vec::new(),
             replies => replies.to(format_args!("list the {family} routes"))?,
         };
         // Asked for a family that it lacks, the kernel may answer with all the others.
         let routes = replies.iter().filter_map(|reply| Route::parse(reply));
         Ok(routes
             .filter(|route| Family::of(route.destination.addr()) == family)
-            .filter(|route| protocol.is_none_or(|protocol| protocol == route.protocol))
             .collect())
     }
 

@@ -44,6 +44,7 @@ fn published_ports_and_host_ports_serve_every_client_under_its_own_address(
     } = cluster;
     let (home, away) = (cluster.node(HOME)?, cluster.node(AWAY)?);
     let (pod, servers) = backend(cluster, &unique("app"))?;
+    let [(_, host_ports), _] = &servers;
     let first = |cidr: &IpNet| cidr.hosts().find(|&host| host != cidr.network());
     let gateway = Stack {
         addresses: cluster.pod_cidrs(HOME)?.iter().filter_map(first).collect(),
@@ -75,8 +76,11 @@ fn published_ports_and_host_ports_serve_every_client_under_its_own_address(
                 from.connect(entrance.tcp)?.echo(100_000)?;
             }
 
-            let also_at = entrance.at(gateway.address_for(entrance.tcp));
-            client.enters(&[also_at], server)?;
+            // NodePortLocal is not served at the gateway's address.
+            if host_ports.iter().any(|port| port.tcp == entrance.tcp) {
+                let also_at = entrance.at(gateway.address_for(entrance.tcp));
+                client.enters(&[also_at], server)?;
+            }
             if entrance.tcp.is_ipv4() {
                 home.enters(&[entrance.at(Ipv4Addr::LOCALHOST.into())], server)?;
             }

@@ -146,3 +146,15 @@ fn rows_that_leave_the_host_as_it_is_cost_no_transaction_and_no_walk() {
     assert_eq!(bed.node.generation(), before);
     assert!(is_tracked(&bed.node, 1000) && is_tracked(&bed.node, 1001));
 }
+
+#[test]
+fn a_flow_to_an_address_that_is_local_by_a_route_follows_its_mapping() {
+    let mut bed = Bed::new();
+    let (dialled, client) = (at("198.19.0.7", 8080), bed.outsider(0));
+    bed.node.sh("ip route add local 198.19.0.0/24 dev eth0");
+    bed.assert_untranslated(&client, dialled);
+    bed.set_host_ports(&[(udp(ANY[0], 8080), 80)]);
+    exchange_at(&client, dialled, &bed.pod.udp(POD[0], 80));
+    bed.set_host_ports(&[]);
+    bed.assert_untranslated(&client, dialled);
+}

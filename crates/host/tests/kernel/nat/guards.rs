@@ -1,6 +1,9 @@
 //! What steering and `route_localnet` must not open.
 
+use std::io::{Read, Write};
+
 use seine_model::EgressMode;
+use socket2::{Domain, Socket, Type};
 
 use super::*;
 use crate::egress::{EGRESS, leased};
@@ -112,5 +115,83 @@ fn a_host_ip_that_is_not_the_nodes_takes_nobodys_traffic() {
         let server = bed.node.outside.udp(OUTSIDE[family], 53);
         exchange(&bed.own(family), &server);
         exchange(&bed.pods(family), &server);
+    }
+}
+
+#[test]
+fn no_translation_leads_to_the_tunnel_port() {
+    let mut bed = Bed::new();
+    for (family, dropped) in [(0, 2), (1, 4)] {
+        let (ours, tunnel) = (udp(ANY[family], 30_000), at(NODE[family], 4789));
+        bed.want_service(ours, 1);
+        bed.serve_on_host(ours, tunnel, None);
+        translate_as_kube_proxy(&bed.node, udp(NODE[family], 30_001), tunnel);
+        for port in [30_000, 30_001] {
+            bed.outsider(family)
+                .send_to(b"?", at(NODE[family], port))
+                .unwrap();
+        }
+        bed.node.expect_count("pods_to_tunnel_port", dropped);
+    }
+}
+
+#[test]
+fn a_segment_that_conntrack_finds_invalid_reaches_no_stack_that_would_reset_its_connection() {
+    let mut bed = Bed::new();
+    let row = bed.want_service(tcp(ANY[0], 30_000), 1);
+    bed.node.apply(&[row]);
+    bed.set_host_ports(&[(tcp(ANY[1], 8080), 80)]);
+    bed.set_local_port(tcp(ANY[0], 61_000), Some(80));
+    let cases = [
+        (at(NODE[0], 30_000), alias_address(1, 0)),
+        (at(NODE[1], 8080), at(POD[1], 80)),
+        (at(NODE[0], 61_000), at(POD[0], 80)),
+    ];
+    let mut dropped = 0;
+    for (dialled, server) in cases {
+        let ends = connect(&bed.node.outside, dialled, &listen(&bed.pod, server));
+        for (from, netns) in [&bed.node.outside, &bed.pod].into_iter().enumerate() {
+            send_invalid_segment(netns, &ends[from]);
+            dropped += 1;
+            bed.node.expect_count("service_untracked", dropped);
+            (&ends[from]).write_all(b"?").unwrap();
+            (&ends[1 - from]).read_exact(&mut [0]).unwrap();
+        }
+    }
+}
+
+/// With the connection's addresses and ports, and both SYN and FIN.
+fn send_invalid_segment(netns: &Netns, connection: &TcpStream) {
+    let (from, to) = (
+        connection.local_addr().unwrap(),
+        connection.peer_addr().unwrap(),
+    );
+    let mut header = etherparse::TcpHeader::new(from.port(), to.port(), 0, 0);
+    (header.syn, header.fin) = (true, true);
+    let open = || {
+        Socket::new(
+            Domain::for_address(to),
+            Type::RAW,
+            Some(libc::IPPROTO_TCP.into()),
+        )
+    };
+    let socket = netns.run(open).unwrap();
+    let [from, to] = [from, to].map(|end| SocketAddr::new(end.ip(), 0).into());
+    socket.bind(&from).unwrap();
+    socket.send_to(&header.to_bytes(), &to).unwrap();
+}
+
+#[test]
+fn a_late_reply_to_a_service_client_lands_on_no_node_port_local_backend() {
+    let mut bed = Bed::new();
+    for family in FAMILIES {
+        bed.set_local_port(udp(ANY[family], 61_000), Some(80));
+        bed.assert_untranslated(&bed.pods(family), at(GATEWAY[family], 61_000));
+        let client = bind(&bed.pod, (TURNAROUND[family], 61_000).into());
+        let seen = exchange(&client, &bed.own(family));
+        assert!(
+            seen.ip() == ip(NODE[family]) && seen.port() < 61_000,
+            "{seen}"
+        );
     }
 }
