@@ -234,6 +234,7 @@ fn udp_moves_off_a_removed_endpoint(cluster: &Cluster) -> Result<()> {
     let service = Service::of(cluster, &[&old])?;
     udp_follows_the_backend(
         flows(cluster, &service.addresses)?,
+        0,
         &old,
         || service.set_servers(&[&new]).map(|()| &new),
         || service.set_servers(&[]),
@@ -241,9 +242,10 @@ fn udp_moves_off_a_removed_endpoint(cluster: &Cluster) -> Result<()> {
 }
 
 /// Checks that flows to `old` move to the server that `replace` returns, and are refused after
-/// `remove`.
+/// `remove`. Once it has moved, each may lose `losses` answers.
 pub fn udp_follows_the_backend<S: Borrow<Server>>(
     mut flows: Vec<Flow>,
+    losses: usize,
     old: &Server,
     replace: impl FnOnce() -> Result<S>,
     remove: impl FnOnce() -> Result<()>,
@@ -259,8 +261,12 @@ pub fn udp_follows_the_backend<S: Borrow<Server>>(
     }
     let at_old = old.datagrams();
     for flow in &mut flows {
+        let mut lost = 0;
         for _ in 0..20 {
-            assert_eq!(flow.ask(TIMEOUT)?.server, new.name);
+            match flow.ask(TIMEOUT) {
+                Err(error) if error.kind() == ErrorKind::TimedOut && lost < losses => lost += 1,
+                answer => assert_eq!(answer?.server, new.name),
+            }
         }
     }
 

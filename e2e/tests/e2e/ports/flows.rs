@@ -88,6 +88,8 @@ fn udp_through_a_node_port_moves_off_a_removed_endpoint(cluster: &Cluster) -> Re
         outside.comes_to_enter(&entrances, &old)?;
         udp_follows_the_backend(
             flows(&[outside, &home, client], &entrances)?,
+            // A flow that the datapath has moved there moves again, to the Node's own translation.
+            usize::from(new.addresses[0].ip() == home.addresses[0]),
             &old,
             || service.set_servers(&[&new]).map(|()| &new),
             || service.set_servers(&[]),
@@ -144,6 +146,7 @@ fn udp_through_a_published_port_moves_to_the_pods_new_sandbox(cluster: &Cluster)
     let entrances = Published::entrances(cluster, &pod, old.port)?;
     udp_follows_the_backend(
         flows(&[&cluster.outside, &node, &cluster.client], &entrances)?,
+        0,
         &old,
         || {
             kill_sandbox(cluster, &pod)?;

@@ -1,5 +1,7 @@
 //! A backend, and every way to it through a port of a Node.
 
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use anyhow::{Context, Result, ensure};
@@ -63,10 +65,10 @@ pub fn kill_sandbox(cluster: &Cluster, pod: &Stack) -> Result<()> {
 
 /// Waits until the Pod runs in another sandbox than `old`.
 pub fn next_sandbox(cluster: &Cluster, old: &Stack) -> Result<Stack> {
-    let index = |stack: &Stack| stack.run("ip -oneline link show eth0").ok();
+    let identity = |stack: &Stack| fs::metadata(stack.namespace.path()).map(|file| file.ino());
     eventually(&format!("a new sandbox for {}", old.name), || {
         let new = cluster.pod(&old.name)?;
-        ensure!(index(&new) != index(old), "it has the old one");
+        ensure!(identity(&new)? != identity(old)?, "it has the old one");
         Ok(new)
     })
 }
