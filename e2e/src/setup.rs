@@ -5,7 +5,7 @@ use seine_lab::{IpFamily, KubeProxy, Network, Options};
 /// Dual-stack, with a tunnel and no kube-proxy, unless the name says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Setup {
-    /// The chart's defaults.
+    /// The lab's defaults, which are the chart's with `proxyAll` and NodePortLocal on.
     Dual,
     /// For tests that change Helm values.
     Tuned,

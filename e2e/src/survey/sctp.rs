@@ -1,6 +1,7 @@
 //! Both ends of a survey's SCTP probes, on raw sockets: an INIT, and its INIT ACK or refusal.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -80,8 +81,8 @@ impl<'a> Sctp<'a> {
         let clients = own().map(|(_, cell)| cell.row.from);
         for stack in clients.chain(stacks.iter().copied()) {
             for &address in &stack.addresses {
-                if !this.ends.contains_key(&address) {
-                    this.ends.insert(address, End::open(stack, address)?);
+                if let Entry::Vacant(entry) = this.ends.entry(address) {
+                    entry.insert(End::open(stack, address)?);
                 }
             }
         }
