@@ -67,7 +67,9 @@ impl Stack {
         let mut command = Command::new(words.next().context("no program")?);
         let run = || program::run(command.args(words), input);
         let output = self.namespace.run(run)?;
-        output.map(drop).with_context(|| format!("in {}", self.name))
+        output
+            .map(drop)
+            .with_context(|| format!("in {}", self.name))
     }
 
     pub fn run_command(&self, command: &mut Command) -> Result<String> {
