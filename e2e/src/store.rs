@@ -85,7 +85,7 @@ impl Store {
         let (_running, stopped) = oneshot::channel();
         let driver = runtime.clone();
         thread::spawn(move || driver.block_on(stopped));
-        let client = runtime.block_on(seine_kubernetes::connect(Some(&lab.kubeconfig()), None));
+        let client = runtime.block_on(seine_kubernetes::connect(Some(&lab.kubeconfig()), &[]));
         let client = client.map_err(|error| anyhow!(error))?;
         let discovery = runtime.block_on(Discovery::new(client.clone()).run())?;
 

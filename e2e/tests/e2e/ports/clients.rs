@@ -23,8 +23,10 @@ pub fn register(suite: &mut Suite) {
     suite.with_policy(&[Dual], ingress_policy_judges_the_client_and_the_pods_port);
 }
 
+type Reachable = (Server, Vec<Entrance>);
+
 /// A Pod on [`HOME`] with two servers: one behind a hostPort, and one published.
-fn backend(cluster: &Cluster, app: &str) -> Result<(Stack, [(Server, Vec<Entrance>); 2])> {
+fn backend(cluster: &Cluster, app: &str) -> Result<(Stack, [Reachable; 2])> {
     let (pod, mapped, host_ports) =
         behind_a_host_port(cluster, PodSpec::new("backend", HOME).app(app))?;
     let server = Server::start(&pod)?;
