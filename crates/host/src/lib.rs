@@ -35,3 +35,13 @@ pub use monitor::{Drift, Monitor};
 pub use nat::FoundMapping;
 pub use neighbours::{Answer, Neighbours};
 pub use observer::Observer;
+
+/// The same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

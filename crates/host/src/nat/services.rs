@@ -103,7 +103,6 @@ fn wanted(state: &DesiredState, frontend: Frontend) -> Result<Vec<Part>, Error> 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
     use seine_model::{External, NodeNetwork, PodCidr, Protocol, Service, Transport, Update};
 
     use super::*;
@@ -171,11 +170,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn changes_add_up_to_what_a_first_write_of_the_same_rows_gives(
