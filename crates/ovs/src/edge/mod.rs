@@ -1,0 +1,120 @@
+//! How marks and tunnel addresses cross the switch's edge.
+//!
+//! The kernel's datapath has both in a packet's metadata. The userspace datapath reads frames from
+//! a socket, which tells neither. There they travel in the frame's hardware addresses, and an
+//! adapter on each of the two links moves them.
+//!
+//! | Link | `eth_src` | `eth_dst` |
+//! |---|---|---|
+//! | Gateway | | The mark, in the lower 32 bits |
+//! | Tunnel | The outer source's [`name`] | The network identifier in the first byte, then the outer destination's name |
+
+use std::net::IpAddr;
+
+use seine_model::wiring::{GATEWAY_MAC, PORT_MAC};
+use seine_model::{Family, MacAddr};
+use sha2::{Digest, Sha256};
+
+use crate::openflow::{Action, Bits, Field, Match, number_of};
+
+const MARK: Bits = Field::EthDestination.bits(0, 32);
+const OUTER_SOURCE: Bits = Field::EthSource.bits(0, 40);
+const OUTER_DESTINATION: Bits = Field::EthDestination.bits(0, 40);
+const NETWORK: Bits = Field::EthDestination.bits(40, 8);
+
+/// The value of `ovsDatapathType`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DatapathType {
+    /// The kernel's module.
+    System,
+    /// `ovs-vswitchd` forwards every packet itself.
+    Netdev,
+}
+
+/// An address in 40 bits. The adapter has a map for those of IPv6, and names one that it lacks zero.
+pub fn name(address: IpAddr) -> u64 {
+    match address {
+        IpAddr::V4(address) => 4 << 32 | u64::from(address.to_bits()),
+        IpAddr::V6(address) => {
+            let d = Sha256::digest(address.octets());
+            u64::from_be_bytes([0, 0, 0, d[0] | 0x80, d[1], d[2], d[3], d[4]])
+        }
+    }
+}
+
+pub fn set_mac(field: Field, mac: MacAddr) -> Action {
+    let [a, b, c, d, e, f] = mac.0;
+    Action::set(field, u64::from_be_bytes([0, 0, a, b, c, d, e, f]))
+}
+
+impl DatapathType {
+    /// A packet from the gateway has these bits of its mark so.
+    pub(crate) fn marked(self, value: u32, mask: u32) -> Match {
+        match self {
+            Self::System => Match::any().masked(Field::PacketMark, value, mask),
+            Self::Netdev => Match::any().masked(MARK, value, mask),
+        }
+    }
+
+    pub(crate) fn outer_source_is(self, address: IpAddr) -> Match {
+        let field = Field::TunnelSource(Family::of(address));
+        match self {
+            Self::System => Match::any().is(field, number_of(address)),
+            Self::Netdev => Match::any().is(OUTER_SOURCE, name(address)),
+        }
+    }
+
+    pub(crate) fn outer_destination_is(self, address: IpAddr) -> Match {
+        let field = Field::TunnelDestination(Family::of(address));
+        match self {
+            Self::System => Match::any().is(field, number_of(address)),
+            Self::Netdev => Match::any().is(OUTER_DESTINATION, name(address)),
+        }
+    }
+
+    pub(crate) fn network_is(self, vni: u32) -> Match {
+        match self {
+            Self::System => Match::any().is(Field::TunnelId, vni),
+            Self::Netdev => Match::any().is(NETWORK, vni),
+        }
+    }
+
+    /// Readies a packet for the gateway's port.
+    pub(crate) fn for_gateway(self, mark: u32) -> Vec<Action> {
+        match self {
+            Self::System => vec![
+                set_mac(Field::EthSource, PORT_MAC),
+                set_mac(Field::EthDestination, GATEWAY_MAC),
+                Action::set(Field::PacketMark, mark),
+            ],
+            Self::Netdev => vec![Action::set(Field::EthDestination, mark)],
+        }
+    }
+
+    /// Readies a packet for the tunnel's port, apart from its outer source.
+    pub(crate) fn for_tunnel(self, destination: IpAddr, vni: u32) -> Vec<Action> {
+        match self {
+            Self::System => vec![
+                set_mac(Field::EthSource, PORT_MAC),
+                set_mac(Field::EthDestination, GATEWAY_MAC),
+                Action::set(Field::PacketMark, 0_u8),
+                Action::set(Field::TunnelId, vni),
+                Action::set_address(
+                    Field::TunnelDestination(Family::of(destination)),
+                    destination,
+                ),
+            ],
+            Self::Netdev => {
+                let both = NETWORK.place(vni.into()) | u128::from(name(destination));
+                vec![Action::set(Field::EthDestination, both)]
+            }
+        }
+    }
+
+    pub(crate) fn set_outer_source(self, address: IpAddr) -> Action {
+        match self {
+            Self::System => Action::set_address(Field::TunnelSource(Family::of(address)), address),
+            Self::Netdev => Action::set(Field::EthSource, name(address)),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Rows in, flows and groups out. Nothing here reads or writes the switch.
+
+pub mod exits;
+pub mod forwarding;
+pub mod neighbours;
+pub mod policy;
+pub mod services;
+#[cfg(test)]
+pub mod snapshot;
+pub mod trap;
+
+use std::collections::BTreeMap;
+
+use seine_model::{DesiredState, Failure, Kind, PodLink, RowKey};
+
+use crate::DatapathType;
+use crate::openflow::{Flow, Group, Port};
+
+/// All that flows depend on.
+#[derive(Clone, Copy)]
+pub struct Site<'a> {
+    pub state: &'a DesiredState,
+    pub datapath: DatapathType,
+    /// A Pod that has no port gets no flow.
+    pub ports: &'a BTreeMap<PodLink, Port>,
+}
+
+/// Flows and groups that come and go together.
+///
+/// Parts may have equal flows, which stay until the last lets go. Two flows that differ in their
+/// actions alone must never be wanted at once. Neither must two groups with one id.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Part {
+    pub flows: Vec<Flow>,
+    /// A group comes after those that it leads to.
+    pub groups: Vec<Group>,
+    /// Kept in the switch for the next agent's [`Renderer::adopt`]: ids that must not change.
+    pub memo: Vec<u8>,
+}
+
+impl FromIterator<Flow> for Part {
+    fn from_iter<I: IntoIterator<Item = Flow>>(flows: I) -> Self {
+        Self {
+            flows: flows.into_iter().collect(),
+            ..Self::default()
+        }
+    }
+}
+
+/// Whose a part is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Owner {
+    /// A resync returns this row if its part is missing, different or left over. Not for policy.
+    Row(RowKey),
+    /// One that no single row has. Its renderer gives it a number that a restart does not change.
+    Piece(Topic, u128),
+}
+
+/// The renderer of a piece.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Topic {
+    Exits,
+    Policy,
+    Services,
+}
+
+impl Owner {
+    pub fn kind(self) -> Kind {
+        match self {
+            Self::Row(row) => row.kind(),
+            Self::Piece(Topic::Exits | Topic::Policy, _) => Kind::Policy,
+            Self::Piece(Topic::Services, _) => Kind::Service,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Rendered {
+    /// `None` removes a part. One that has not changed may be listed, and costs no write.
+    pub parts: Vec<(Owner, Option<Part>)>,
+    pub failures: Vec<Failure>,
+}
+
+/// Renders one kind of row. All that a kind's renderers return from one call is one bundle.
+///
+/// A renderer never rolls back. After a bundle has failed, the next call is [`Self::render_all`].
+pub trait Renderer: Send {
+    /// Tells of each part with a memo that an earlier agent left, before any other call. A renderer
+    /// passes over owners that are not its own, and memos that it cannot read.
+    fn adopt(&mut self, _owner: Owner, _memo: &[u8]) {}
+
+    /// The parts that may have changed with these rows.
+    fn render(&mut self, site: Site<'_>, rows: &[RowKey]) -> Rendered;
+
+    /// Every part. Those of the kind that no renderer lists are leftovers.
+    fn render_all(&mut self, site: Site<'_>) -> Rendered;
+}
