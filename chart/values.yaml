@@ -12,6 +12,12 @@ controllerImage:
   repository: ""
   tag: ""
   pullPolicy: ""
+# With datapath ovs, the image that takes agentImage's place. What is empty here is taken from
+# agentImage, with -ovs after its tag. `seine-lab image --datapath ovs` writes one.
+ovsImage:
+  repository: ""
+  tag: ""
+  pullPolicy: ""
 # Secrets for a private registry, as [{name: NAME}].
 imagePullSecrets: []
 
@@ -97,6 +103,7 @@ egress:
 # Gate names and true or false, such as {PreferSameTrafficDistribution: false}.
 featureGates: {}
 
+# ebpf, or ovs for Open vSwitch.
 datapath: ebpf
 ebpf:
   # Table sizes, for each Node.
@@ -107,6 +114,23 @@ ebpf:
   # How long a silent connection is remembered.
   tcpIdleTimeout: 24h
   udpIdleTimeout: 2m
+
+# system forwards in the kernel, and needs its openvswitch module. netdev forwards in userspace, slowly.
+ovsDatapathType: system
+# Another name for ovs.bridgeName, which it overrides.
+ovsBridge: ""
+ovs:
+  bridgeName: br-int
+  # Limits, for each Node.
+  maxConnections: 131072
+  maxPolicyFlows: 250000
+  # How long a silent connection is remembered.
+  tcpIdleTimeout: 24h
+  udpIdleTimeout: 2m
+  # Of the DaemonSet seine-ovs. A Node's Pods have no network while its switch is replaced, and
+  # OnDelete lets you choose when.
+  updateStrategy:
+    type: RollingUpdate
 
 # 0 logs at level info, 1 to 4 at debug, more at trace.
 logVerbosity: 0
@@ -146,6 +170,14 @@ agent:
     # Names and values.
     extraEnv: {}
     extraVolumeMounts: []
+  # The container of the DaemonSet seine-ovs, which is placed as the agent is.
+  antreaOVS:
+    resources:
+      requests:
+        cpu: 200m
+        memory: 128Mi
+    extraArgs: []
+    extraEnv: {}
 
 controller:
   # One leads, and the others stand by. Each needs a Node of its own: on one Node, set 1.

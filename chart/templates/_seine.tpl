@@ -16,11 +16,28 @@ app: seine
 component: seine-controller
 {{- end }}
 
-{{/* Of a container, from its image values. What they leave empty is the agent's. */}}
+{{- define "seine.ovsSelector" -}}
+app: seine
+component: seine-ovs
+{{- end }}
+
+{{/*
+Of a container, from its image values. What they leave empty is the agent's, which with Open vSwitch
+is the variant that has it.
+*/}}
 {{- define "seine.image" -}}
 {{- $own := .image | default dict }}
 {{- $agent := .root.Values.agentImage }}
-{{- $tag := coalesce $own.tag $agent.tag .root.Chart.AppVersion -}}
+{{- $tag := $agent.tag | default .root.Chart.AppVersion }}
+{{- if eq .root.Values.datapath "ovs" }}
+{{- if not (or (hasSuffix "-ovs" $tag) (contains "@" $tag)) }}
+{{- $tag = printf "%s-ovs" $tag }}
+{{- end }}
+{{- $variant := .root.Values.ovsImage | default dict }}
+{{- $tag = $variant.tag | default $tag }}
+{{- $agent = merge dict (pick $variant "repository" "pullPolicy") $agent }}
+{{- end }}
+{{- $tag = $own.tag | default $tag -}}
 image: {{ printf "%s:%s" ($own.repository | default $agent.repository) $tag | quote }}
 imagePullPolicy: {{ $own.pullPolicy | default $agent.pullPolicy | quote }}
 {{- end }}
@@ -103,8 +120,13 @@ the agent alone decides what it can serve, and refuses the rest by name.
 {{- end }}
 {{- $_ := set $config "featureGates" $gates }}
 {{- $_ := set $config "hostPort" (dict "enable" (dig "plugins" "portmap" true .Values.cni)) }}
-{{- with (.Values.ovs).bridgeName }}
+{{- $ovs := .Values.ovs | default dict }}
+{{- with .Values.ovsBridge | default $ovs.bridgeName }}
 {{- $_ := set $config "ovsBridge" . }}
+{{- end }}
+{{- if eq .Values.datapath "ovs" }}
+{{- $_ := set $config "ovsDatapathType" (.Values.ovsDatapathType | default "system") }}
+{{- $_ := set $config "ovs" (pick $ovs "maxConnections" "maxPolicyFlows" "tcpIdleTimeout" "udpIdleTimeout") }}
 {{- end }}
 {{- /* The rest of ipsec is a secret key, and settings of Antrea's controller. */}}
 {{- with (.Values.ipsec).authenticationMode }}

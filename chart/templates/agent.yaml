@@ -39,7 +39,7 @@ spec:
       {{- end }}
       containers:
         - name: seine-agent
-          {{- include "seine.image" (dict "root" . "image" .Values.agentImage) | nindent 10 }}
+          {{- include "seine.image" (dict "root" .) | nindent 10 }}
           command: [/usr/local/bin/seine]
           args:
             - agent
@@ -95,6 +95,9 @@ spec:
             - {name: cni-conf, mountPath: /host/etc/cni/net.d}
             - {name: log, mountPath: /var/log/antrea}
             - {name: controller-token, mountPath: /var/run/secrets/seine, readOnly: true}
+            {{- if eq .Values.datapath "ovs" }}
+            - {name: openvswitch, mountPath: /var/run/openvswitch}
+            {{- end }}
             {{- with $container.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -120,6 +123,10 @@ spec:
           projected:
             sources:
               - serviceAccountToken: {path: token, audience: seine-controller, expirationSeconds: 3600}
+        {{- if eq .Values.datapath "ovs" }}
+        - name: openvswitch
+          hostPath: {path: /run/seine/ovs, type: DirectoryOrCreate}
+        {{- end }}
         {{- with $agent.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

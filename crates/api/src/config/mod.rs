@@ -14,8 +14,8 @@ mod scalar;
 mod table;
 
 pub use agent::{
-    AgentConfig, AuditLogConfig, DatapathConfig, EbpfConfig, EgressConfig, Notice, PolicyConfig,
-    ProxyAllConfig, ProxyConfig, SkipService,
+    AgentConfig, AuditLogConfig, DatapathConfig, EbpfConfig, EgressConfig, Notice, OvsConfig,
+    OvsDatapathType, PolicyConfig, ProxyAllConfig, ProxyConfig, SkipService,
 };
 pub use controller::ControllerConfig;
 pub use error::ConfigError;

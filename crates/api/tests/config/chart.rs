@@ -21,7 +21,7 @@ fn values_for(config: &str) -> String {
     .collect();
     top.insert("agent".to_owned(), agent);
     if let Some(bridge) = top.remove("ovsBridge") {
-        top.insert("ovs".to_owned(), json!({"bridgeName": bridge}));
+        top.entry("ovs").or_insert(json!({}))["bridgeName"] = bridge;
     }
     if let Some(host_port) = top.remove("hostPort") {
         let plugins = json!({"plugins": {"portmap": host_port["enable"]}});
@@ -41,7 +41,6 @@ fn values_for(config: &str) -> String {
         "hostProcPathPrefix",
         "idleFlowExportTimeout",
         "nodeType",
-        "ovsDatapathType",
         "ovsRunDir",
     ] {
         top.remove(key);

@@ -9,6 +9,7 @@ mod egress;
 mod files;
 mod keys;
 mod outside;
+mod ovs;
 mod release;
 mod workloads;
 

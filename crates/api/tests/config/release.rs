@@ -44,9 +44,17 @@ pub fn render(values: &str) -> Release {
 }
 
 impl Release {
-    pub fn object(&self, kind: &str, name: &str) -> &Value {
+    fn find(&self, kind: &str, name: &str) -> Option<&Value> {
         let is_it = |object: &&Value| object["kind"] == kind && object["metadata"]["name"] == name;
-        self.0.iter().find(is_it).unwrap()
+        self.0.iter().find(is_it)
+    }
+
+    pub fn has(&self, kind: &str, name: &str) -> bool {
+        self.find(kind, name).is_some()
+    }
+
+    pub fn object(&self, kind: &str, name: &str) -> &Value {
+        self.find(kind, name).unwrap()
     }
 
     /// The rules of every Role and ClusterRole, each with its role's name.

@@ -8,8 +8,8 @@ use seine_model::policy::PortRange;
 use seine_model::{InterfaceName, Masquerade, Mtu, TransportSelector, Tunnel, TunnelKind, wiring};
 
 use super::{
-    AgentConfig, DatapathConfig, EbpfConfig, EgressConfig, Notice, PolicyConfig, ProxyAllConfig,
-    ProxyConfig, keys, ports,
+    AgentConfig, DatapathConfig, EbpfConfig, EgressConfig, Notice, OvsConfig, PolicyConfig,
+    ProxyAllConfig, ProxyConfig, keys, ports,
 };
 use crate::config::table::{Conflict, GateSetter, Key, Settings};
 
@@ -19,7 +19,9 @@ const DEFAULT_HEALTH_ADDRESS: SocketAddr =
 const DEFAULT_SERVICE_CIDR: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12);
 
 pub struct Draft {
+    pub on_ovs: bool,
     pub ebpf: EbpfConfig,
+    pub ovs: OvsConfig,
     pub gateway: InterfaceName,
     pub encapsulate: bool,
     pub tunnel_kind: TunnelKind,
@@ -56,7 +58,9 @@ pub struct Draft {
 impl Default for Draft {
     fn default() -> Self {
         Self {
+            on_ovs: false,
             ebpf: EbpfConfig::default(),
+            ovs: OvsConfig::default(),
             gateway: wiring::DEFAULT_GATEWAY
                 .parse()
                 .expect("the default gateway's name is valid"),
@@ -111,7 +115,9 @@ impl Settings for Draft {
     }
 
     fn conflicts(&self) -> Vec<Conflict> {
-        ports::conflicts(self)
+        let mut conflicts = ports::conflicts(self);
+        conflicts.extend(self.bridge_conflict());
+        conflicts
     }
 }
 
@@ -125,6 +131,22 @@ impl Draft {
             kind: self.tunnel_kind,
             port: self.tunnel_port.unwrap_or(self.tunnel_kind.default_port()),
             checksum: self.tunnel_checksum,
+        })
+    }
+
+    /// A bridge comes with a link of its own name.
+    fn bridge_conflict(&self) -> Option<Conflict> {
+        let bridge = &self.ovs.bridge;
+        let (keys, other): (&[_], _) = if *bridge == self.gateway {
+            (&["ovsBridge", "hostGateway"], "hostGateway")
+        } else if Some(bridge) == self.transport_interface.as_ref() {
+            (&["ovsBridge", "transportInterface"], "transportInterface")
+        } else {
+            return None;
+        };
+        self.on_ovs.then(|| Conflict {
+            keys,
+            cause: format!("ovsBridge and {other} are both \"{bridge}\"; change one"),
         })
     }
 
@@ -167,7 +189,10 @@ impl Draft {
         let mut service_cidrs = vec![IpNet::V4(self.service_cidr_v4)];
         service_cidrs.extend(self.service_cidr_v6.map(IpNet::V6));
         AgentConfig {
-            datapath: DatapathConfig::Ebpf(self.ebpf),
+            datapath: match self.on_ovs {
+                true => DatapathConfig::Ovs(self.ovs),
+                false => DatapathConfig::Ebpf(self.ebpf),
+            },
             gateway: self.gateway,
             tunnel,
             masquerade: self.snat.then_some(self.masquerade),

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use seine_model::{PodLink, TunnelKind, wiring};
+use seine_model::{InterfaceName, PodLink, TunnelKind, wiring};
 
+use super::OvsDatapathType;
 use super::draft::{DEFAULT_API_PORT, Draft};
 use crate::config::error::{lacks, quoted};
 use crate::config::scalar::{self, Parsed, boolean, idle_timeout, mode, number, port, positive};
@@ -25,6 +26,13 @@ pub const KEYS: &[(&str, Key<Draft>)] = &[
     ("ebpf.maxPolicyEntries", Read(|d, v| set(&mut d.ebpf.max_policy_entries, number(v, 16..=MAX_TABLE)?))),
     ("ebpf.tcpIdleTimeout", Read(|d, v| set(&mut d.ebpf.tcp_idle_timeout, idle_timeout(v)?))),
     ("ebpf.udpIdleTimeout", Read(|d, v| set(&mut d.ebpf.udp_idle_timeout, idle_timeout(v)?))),
+    ("ovs.maxConnections", Read(|d, v| set(&mut d.ovs.max_connections, number(v, 128..=MAX_TABLE)?))),
+    ("ovs.maxPolicyFlows", Read(|d, v| set(&mut d.ovs.max_policy_flows, number(v, 16..=MAX_TABLE)?))),
+    ("ovs.tcpIdleTimeout", Read(|d, v| set(&mut d.ovs.tcp_idle_timeout, idle_timeout(v)?))),
+    ("ovs.udpIdleTimeout", Read(|d, v| set(&mut d.ovs.udp_idle_timeout, idle_timeout(v)?))),
+    ("ovsBridge", Read(ovs_bridge)),
+    ("ovsDatapathType", Read(ovs_datapath_type)),
+    ("ovsRunDir", Read(ovs_run_dir)),
 
     ("trafficEncapMode", Read(encap_mode)),
     ("tunnelType", Read(tunnel_type)),
@@ -83,7 +91,6 @@ pub const KEYS: &[(&str, Key<Draft>)] = &[
     ("trafficEncryptionMode", MissingUnless("traffic encryption", &["none"])),
     ("nodeType", MissingUnless("hosts outside the cluster", &["k8sNode"])),
     ("cniSocket", MissingUnless("moving the CNI socket", &["/run/seine/cni.sock", "/var/run/antrea/cni.sock"])),
-    ("ovsDatapathType", MissingUnless("Open vSwitch", &["system"])),
     ("tlsCipherSuites", MissingUnless("TLS on apiPort", &[])),
     ("tlsMinVersion", MissingUnless("TLS on apiPort", &[])),
 
@@ -124,18 +131,51 @@ pub const KEYS: &[(&str, Key<Draft>)] = &[
     ("multicluster.namespace", Idle(Text)),
     ("multicluster.trafficEncryptionMode", Idle(Mode(&["none", "wireGuard"]))),
     ("multicluster.wireGuard.port", Idle(Port)),
-    ("ovsBridge", Idle(Text)),
-    ("ovsRunDir", Idle(Text)),
     ("podCIDRs", Idle(Text)),
     ("secondaryNetwork.ovsBridges", Idle(Records(&["bridgeName", "physicalInterfaces", "enableMulticastSnooping"]))),
 ];
 
-fn datapath(_: &mut Draft, text: &str) -> Parsed<()> {
+fn datapath(draft: &mut Draft, text: &str) -> Parsed<()> {
     match text {
-        "ebpf" => Ok(()),
-        "ovs" => Err(refusal(text, "the Open vSwitch datapath", &["ebpf"])),
-        _ => Err(scalar::none_of(text, &["ebpf"])),
+        "ebpf" | "ovs" => set(&mut draft.on_ovs, text == "ovs"),
+        _ => Err(scalar::none_of(text, &["ebpf", "ovs"])),
     }
+}
+
+fn ovs_bridge(draft: &mut Draft, text: &str) -> Parsed<()> {
+    if !draft.on_ovs {
+        return Ok(());
+    }
+    let name = new_link(text)?;
+    // Open vSwitch names its datapaths' links so, and the agent its own.
+    if ["ovs-system", "ovs-netdev"].contains(&text) || text.starts_with("seine-") {
+        return Err(format!("the name {} is reserved", quoted(text)));
+    }
+    // It also names a socket, and Open vSwitch's tools read other marks as options or addresses.
+    let plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    if !text.starts_with(|c: char| c.is_ascii_alphanumeric()) || !text.chars().all(plain) {
+        return Err(format!(
+            "{} is not a bridge's name: start with a letter or digit, and use only those, \"-\", \
+             \"_\" and \".\"",
+            quoted(text)
+        ));
+    }
+    set(&mut draft.ovs.bridge, name)
+}
+
+fn ovs_datapath_type(draft: &mut Draft, text: &str) -> Parsed<()> {
+    match text {
+        "system" => set(&mut draft.ovs.datapath_type, OvsDatapathType::System),
+        "netdev" => set(&mut draft.ovs.datapath_type, OvsDatapathType::Netdev),
+        _ => Err(scalar::none_of(text, &["system", "netdev"])),
+    }
+}
+
+fn ovs_run_dir(draft: &mut Draft, text: &str) -> Parsed<()> {
+    if draft.on_ovs && !text.starts_with('/') {
+        return Err(format!("{} is not an absolute path", quoted(text)));
+    }
+    set(&mut draft.ovs.run_dir, text.into())
 }
 
 fn encap_mode(draft: &mut Draft, text: &str) -> Parsed<()> {
@@ -158,12 +198,17 @@ fn tunnel_type(draft: &mut Draft, text: &str) -> Parsed<()> {
 }
 
 fn gateway(draft: &mut Draft, text: &str) -> Parsed<()> {
+    set(&mut draft.gateway, new_link(text)?)
+}
+
+/// The name of a link that Seine is to make.
+fn new_link(text: &str) -> Parsed<InterfaceName> {
     // "all" and "default" name sysctl folders, so the kernel gives them to no link.
     let taken = [wiring::GATEWAY_PORT, wiring::TUNNEL, "lo", "all", "default"];
     if taken.contains(&text) || PodLink::from_name(text).is_some() {
         return Err(format!("the name {} is taken", quoted(text)));
     }
-    set(&mut draft.gateway, scalar::interface(text)?)
+    scalar::interface(text)
 }
 
 fn transport_interface(draft: &mut Draft, text: &str) -> Parsed<()> {

@@ -53,6 +53,7 @@ pub struct AgentConfig {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DatapathConfig {
     Ebpf(EbpfConfig),
+    Ovs(OvsConfig),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,6 +64,26 @@ pub struct EbpfConfig {
     pub max_policy_entries: u32,
     pub tcp_idle_timeout: Duration,
     pub udp_idle_timeout: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OvsConfig {
+    pub bridge: InterfaceName,
+    pub datapath_type: OvsDatapathType,
+    /// The folder of the daemons' sockets. It is absolute.
+    pub run_dir: PathBuf,
+    pub max_connections: u32,
+    pub max_policy_flows: u32,
+    pub tcp_idle_timeout: Duration,
+    pub udp_idle_timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OvsDatapathType {
+    /// The kernel's module forwards.
+    System,
+    /// `ovs-vswitchd` forwards.
+    Netdev,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -151,6 +172,23 @@ impl Default for EbpfConfig {
             max_policy_entries: 524_288,
             tcp_idle_timeout: Duration::from_hours(24),
             udp_idle_timeout: Duration::from_mins(2),
+        }
+    }
+}
+
+impl Default for OvsConfig {
+    fn default() -> Self {
+        let ebpf = EbpfConfig::default();
+        Self {
+            bridge: "br-int"
+                .parse()
+                .expect("the default bridge's name is valid"),
+            datapath_type: OvsDatapathType::System,
+            run_dir: "/var/run/openvswitch".into(),
+            max_connections: ebpf.max_connections,
+            max_policy_flows: 250_000,
+            tcp_idle_timeout: ebpf.tcp_idle_timeout,
+            udp_idle_timeout: ebpf.udp_idle_timeout,
         }
     }
 }
