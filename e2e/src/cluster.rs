@@ -5,13 +5,13 @@ use std::sync::{Mutex, PoisonError};
 
 use anyhow::Result;
 use ipnet::IpNet;
-use seine_lab::{Host, Lab, Node};
+use seine_lab::{Datapath, Host, Lab, Node, Options};
 use serde_json::Value;
 
 use crate::grid::Spares;
 use crate::log::container_log;
 use crate::store::Store;
-use crate::{Agent, Controllers, PodSpec, Setup, Stack, pod};
+use crate::{Agent, Controllers, PodSpec, Stack, Switch, pod};
 
 /// The Node of `client` and `near`.
 pub const HOME: Node = Node(1);
@@ -34,8 +34,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub(crate) fn start(setup: Setup) -> Result<Self> {
-        let lab = Lab::start(&setup.options())?;
+    pub(crate) fn start(options: &Options) -> Result<Self> {
+        let lab = Lab::start(options)?;
         Self::populate(lab.clone()).map_err(|error| {
             let logs = log_tails(&lab);
             let stopped = Lab::stop().map_or_else(|error| error.to_string(), |_| String::new());
@@ -84,6 +84,14 @@ impl Cluster {
 
     pub fn agent(&self, node: Node) -> Agent<'_> {
         Agent::new(&self.lab, node)
+    }
+
+    pub fn datapath(&self) -> Datapath {
+        self.lab.options().datapath
+    }
+
+    pub fn switch(&self, node: Node) -> Switch<'_> {
+        Switch::new(self, node)
     }
 
     pub fn controllers(&self) -> Controllers<'_> {
@@ -144,10 +152,14 @@ fn log_tails(lab: &Lab) -> String {
         let log = container_log(lab, node, &format!("seine-{part}"));
         let lines: Vec<_> = log.lines().collect();
         let tail = lines[lines.len().saturating_sub(LOG_TAIL)..].join("\n");
-        format!("\nthe {part} on {node}:\n{tail}\n")
+        format!("\nseine-{part} on {node}:\n{tail}\n")
+    };
+    let parts = match lab.options().datapath {
+        Datapath::Ebpf => &["agent", "controller"][..],
+        Datapath::Ovs => &["agent", "ovs", "controller"],
     };
     let nodes = lab.nodes().into_iter();
-    let parts = nodes.flat_map(|node| [(node, "agent"), (node, "controller")]);
+    let parts = nodes.flat_map(|node| parts.iter().map(move |part| (node, part)));
     parts.map(tail).collect()
 }
 

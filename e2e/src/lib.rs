@@ -30,6 +30,7 @@ mod setup;
 mod stack;
 mod store;
 mod survey;
+mod switch;
 mod traffic;
 mod wait;
 
@@ -59,5 +60,6 @@ pub use service::{Endpoint, PORT, Service};
 pub use setup::Setup;
 pub use stack::Stack;
 pub use survey::{Answer, Expected, Survey};
+pub use switch::Switch;
 pub use traffic::{keeping_what_is_open, without_loss, without_loss_on};
 pub use wait::{eventually, within};

@@ -104,6 +104,12 @@ impl<'a> Sentry<'a> {
         Ok(())
     }
 
+    /// For an outage, in which allowed probes are lost too.
+    pub fn denied_only(mut self) -> Self {
+        self.allowed.clear();
+        self
+    }
+
     /// Runs `disturb` under the probes. Fails if an allowed one is lost, or a denied one arrives.
     pub fn guard<T>(&self, disturb: impl FnOnce() -> Result<T>) -> Result<T> {
         for (_, arrivals) in &self.denied {

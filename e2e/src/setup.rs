@@ -1,6 +1,6 @@
 //! The labs that tests share. Each has two Nodes, unless it says otherwise.
 
-use seine_lab::{IpFamily, KubeProxy, Network, Options};
+use seine_lab::{Datapath, IpFamily, KubeProxy, Network, Options};
 
 /// Dual-stack, with a tunnel and no kube-proxy, unless the name says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,9 +39,10 @@ impl Setup {
         }
     }
 
-    pub(crate) fn options(self) -> Options {
+    pub(crate) fn options(self, datapath: Datapath) -> Options {
         let mut options = Options {
             nodes: 2,
+            datapath,
             ip_family: IpFamily::Dual,
             ..Options::default()
         };

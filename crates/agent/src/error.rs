@@ -32,4 +32,16 @@ pub enum Error {
     Host(#[from] seine_host::Error),
     #[error(transparent)]
     Ebpf(#[from] seine_ebpf::Error),
+    #[error(transparent)]
+    Ovs(#[from] seine_ovs::daemon::Error),
+    #[error(
+        "this Node's Pods run on {running}, and the config has {wanted}. They go on as they are. \
+         To change over, drain the Node and reboot it"
+    )]
+    OtherDatapath {
+        running: String,
+        wanted: &'static str,
+    },
+    #[error("cannot write {}", path.display())]
+    DatapathClaim { path: PathBuf, source: io::Error },
 }

@@ -1,7 +1,8 @@
 //! The Node agent. Each feature turns its inputs into rows of the Node's desired state, and one
-//! loop writes the rows that changed. This file starts them, and is alone in naming a datapath.
+//! loop writes the rows that changed. This file starts them.
 
 mod cni;
+mod datapath;
 mod egress;
 mod error;
 mod file;
@@ -26,9 +27,10 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use seine_api::config::{AgentConfig, DatapathConfig};
-use seine_datapath::{ConnectionLimits, Datapath, Events};
+use seine_api::config::AgentConfig;
+use seine_datapath::Events;
 use seine_host::{Host, Monitor, Observer};
+use seine_model::Kind;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -37,7 +39,6 @@ use crate::readiness::Readiness;
 use crate::reconcile::{Inbox, Loop, Rows};
 use crate::saved::SavedView;
 
-const BPFFS: &str = "/sys/fs/bpf";
 /// It outlives the agent and, like the kernel's state, not a reboot.
 const RUN_DIR: &str = "/run/seine";
 const MONITOR_RETRY: Duration = Duration::from_secs(2);
@@ -126,7 +127,14 @@ async fn serve(
     let drift = spawn("drift", move || {
         report_drift(monitor, &drift_rows, &links_changed, &addresses_changed)
     })?;
-    let (host, mut datapath) = (Host::open()?, open_datapath(config)?);
+    let mut datapath = datapath::open(config)?;
+    let lost_rows = rows.clone();
+    datapath.on_loss(Box::new(move || {
+        Kind::ALL
+            .into_iter()
+            .for_each(|kind| lost_rows.resync(kind));
+    }));
+    let host = Host::open(datapath.needs())?;
     let events = datapath.events().map_err(Error::Events)?;
     let enforcer = policy.clone();
     let writer = Loop::new(inbox, host, datapath, move |now| enforcer.enforced(now));
@@ -226,23 +234,6 @@ async fn run_policy(
         result = logger => result,
         ((), never) = follow => match never {},
     }
-}
-
-fn open_datapath(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error> {
-    let DatapathConfig::Ebpf(ebpf) = &config.datapath;
-    let options = seine_ebpf::Options {
-        bpffs: BPFFS.into(),
-        connections: ConnectionLimits {
-            capacity: ebpf.max_connections,
-            tcp_idle: ebpf.tcp_idle_timeout,
-            udp_idle: ebpf.udp_idle_timeout,
-        },
-        max_services: ebpf.max_services,
-        max_endpoints: ebpf.max_endpoints,
-        max_policy_entries: ebpf.max_policy_entries,
-        log_rate: config.policy.log_rate,
-    };
-    Ok(Box::new(seine_ebpf::Ebpf::open(&options)?))
 }
 
 fn report_drift(

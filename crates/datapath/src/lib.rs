@@ -15,6 +15,7 @@ pub mod suite;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use seine_model::wiring::Needs;
 use seine_model::{WriteError, Writer};
 
 pub use counters::{Counters, DropReason, RuleCounts, Table, TableUse};
@@ -27,6 +28,9 @@ pub use events::{Event, Events, Judged};
 pub const EGRESS_VNI: u32 = 2;
 
 pub trait Datapath: Writer + Send {
+    /// What the host must be opened with.
+    fn needs(&self) -> Needs;
+
     /// Frees the connections that have ended or timed out. Called every few seconds.
     ///
     /// Forwarding never depends on this: a datapath keeps working while no agent runs.
@@ -40,6 +44,10 @@ pub trait Datapath: Writer + Send {
 
     /// For one reader, on a thread of its own.
     fn events(&mut self) -> Result<Box<dyn Events>, WriteError>;
+
+    /// Has `resync_all` called, on any thread, when the datapath finds that it has lost rows. One
+    /// that keeps them in the kernel never does.
+    fn on_loss(&mut self, _resync_all: Box<dyn Fn() + Send + Sync>) {}
 }
 
 /// What an operator may set on any datapath's connection table.

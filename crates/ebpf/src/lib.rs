@@ -36,6 +36,7 @@ use std::path::PathBuf;
 
 use seine_datapath::{Connection, ConnectionLimits, Counters, Datapath, Events, Table};
 use seine_model::policy::PolicyRows;
+use seine_model::wiring::Needs;
 use seine_model::{DesiredState, Failure, Kind, NodeNetwork, RowKey, WriteError, Writer};
 
 use crate::connections::{Connections, Copied};
@@ -245,6 +246,10 @@ impl Writer for Ebpf {
 }
 
 impl Datapath for Ebpf {
+    fn needs(&self) -> Needs {
+        Needs::PLAIN
+    }
+
     fn expire(&mut self) -> Result<(), WriteError> {
         Ok(self.connections.sweep(&mut self.programs)?)
     }

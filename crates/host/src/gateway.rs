@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use ipnet::IpNet;
 use netlink_packet_route::address::AddressFlags;
 use netlink_packet_route::link::LinkFlags;
-use seine_model::wiring::{GATEWAY_MAC, GATEWAY_PORT, PORT_MAC};
+use seine_model::wiring::{GATEWAY_MAC, GATEWAY_PORT, Needs, PORT_MAC};
 use seine_model::{Family, NodeNetwork};
 
 use crate::error::Context;
@@ -17,7 +17,12 @@ use crate::{Error, ethtool, links, routes};
 /// A veth drops what exceeds the receiving end's MTU. Size is for the switch to judge.
 const PORT_MTU: u32 = 65535;
 
-pub fn ensure(netlink: &mut Rtnetlink, mode: Mode, node: &NodeNetwork) -> Result<(), Error> {
+pub fn ensure(
+    netlink: &mut Rtnetlink,
+    mode: Mode,
+    node: &NodeNetwork,
+    needs: Needs,
+) -> Result<(), Error> {
     let (gateway, port) = ensure_pair(netlink, mode, node)?;
     let ipv6 = node.pod_cidrs.get(Family::V6).is_some();
 
@@ -28,7 +33,7 @@ pub fn ensure(netlink: &mut Rtnetlink, mode: Mode, node: &NodeNetwork) -> Result
     links::ensure_mac_and_mtu(netlink, mode, &gateway, GATEWAY_MAC, node.mtu.get())?;
     links::ensure_sysctls(mode, &gateway.name, ipv6)?;
     links::ensure_flag(netlink, mode, &gateway, LinkFlags::Noarp)?;
-    let offload = node.tx_checksum_offload;
+    let offload = node.tx_checksum_offload && needs.offloads;
     ethtool::ensure_tx_checksum(netlink.as_fd(), mode, &gateway.name, offload)?;
 
     links::ensure_flag(netlink, mode, &port, LinkFlags::Up)?;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use seine_model::wiring::Needs;
 use seine_model::{DesiredState, Failure, Kind, PodLink, RowKey, WriteError, Writer};
 
 use crate::egress::Egress;
@@ -10,11 +11,12 @@ use crate::mode::Mode;
 use crate::nat::{self, Nat, Refusals};
 use crate::netlink::Rtnetlink;
 use crate::netns::Netns;
-use crate::{Error, forwarding, gateway, own_addresses, peers, pod, tunnel};
+use crate::{Error, ducts, forwarding, gateway, own_addresses, peers, pod, tunnel};
 
 /// Makes the Node's links, routes, sysctls and firewall match the rows.
 #[derive(Debug)]
 pub struct Host {
+    needs: Needs,
     netns: Arc<Netns>,
     netlink: Rtnetlink,
     nftables: Nftables,
@@ -25,8 +27,9 @@ pub struct Host {
 
 impl Host {
     /// Changes nothing yet.
-    pub fn open() -> Result<Self, Error> {
+    pub fn open(needs: Needs) -> Result<Self, Error> {
         Ok(Self {
+            needs,
             netns: Arc::new(Netns::current()?),
             netlink: Rtnetlink::open()?,
             nftables: Nftables::open()?,
@@ -46,8 +49,9 @@ impl Host {
     fn ensure_node(&mut self, mode: Mode, state: &DesiredState) -> Result<(), Error> {
         let node = state.node.as_ref().ok_or(Error::NoNode)?;
         // If the links cannot be had, the firewall stays as it is, to suit the ones that are there.
-        gateway::ensure(&mut self.netlink, mode, node)?;
-        tunnel::ensure(&mut self.netlink, mode, node)?;
+        gateway::ensure(&mut self.netlink, mode, node, self.needs)?;
+        tunnel::ensure(&mut self.netlink, mode, node, self.needs)?;
+        ducts::ensure(&mut self.netlink, mode, node, self.needs.ducts)?;
         if mode == Mode::Write && node.egress.is_none() {
             // No pool address may outlast the rules that translate to it and filter it.
             self.egress.remove_addresses(&mut self.netlink)?;
@@ -99,7 +103,7 @@ impl Host {
     fn make_pod(&mut self, state: &DesiredState, link: PodLink) -> Result<bool, Error> {
         if let Some(row) = state.pods.get(&link) {
             let node = state.node.as_ref().ok_or(Error::NoNode)?;
-            pod::ensure(&mut self.netlink, &self.netns, node, link, row)?;
+            pod::ensure(&mut self.netlink, &self.netns, node, self.needs, link, row)?;
         } else if self.nat.is_closing() {
             return Ok(true);
         }

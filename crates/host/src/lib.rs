@@ -4,6 +4,7 @@
 //! speaks ARP and neighbour discovery for Egress IPs. Each works in the network namespace of the
 //! thread that opened it, whichever thread uses it later.
 
+mod ducts;
 mod egress;
 mod error;
 mod ethtool;

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use netlink_packet_route::link::{LinkAttribute, LinkFlags};
-use seine_model::wiring::{GATEWAY_PORT, TUNNEL};
+use seine_model::wiring::{DUCTS, GATEWAY_PORT, TUNNEL};
 use seine_model::{Family, MacAddr, PodLink};
 
 use crate::Error;
@@ -22,7 +22,11 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Whether a name is one of those that the switch's links have.
 pub fn is_switch_side(name: &str) -> bool {
-    [GATEWAY_PORT, TUNNEL, NEXT_TUNNEL].contains(&name) || PodLink::from_name(name).is_some()
+    [GATEWAY_PORT, TUNNEL, NEXT_TUNNEL].contains(&name)
+        || DUCTS
+            .iter()
+            .any(|duct| [duct.port, duct.far].contains(&name))
+        || PodLink::from_name(name).is_some()
 }
 
 pub fn describe(name: &str, mac: MacAddr, mtu: u32) -> Vec<LinkAttribute> {

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags};
 use nix::errno::Errno;
-use seine_model::wiring::PORT_MAC;
+use seine_model::wiring::{Needs, PORT_MAC};
 use seine_model::{DualStack, Family, NodeNetwork, Pod, PodCidr, PodLink, Sandbox};
 
 use crate::error::Context;
@@ -58,6 +58,7 @@ pub fn ensure(
     netlink: &mut Rtnetlink,
     netns: &Netns,
     node: &NodeNetwork,
+    needs: Needs,
     link: PodLink,
     pod: &Pod,
 ) -> Result<(), Error> {
@@ -94,7 +95,9 @@ pub fn ensure(
         let node_end = netlink.existing_link(&name)?;
         links::ensure_sysctls(Mode::Write, &name, false)?;
         links::ensure_flag(netlink, Mode::Write, &node_end, LinkFlags::Up)?;
-        configure_sandbox(&mut inside, &pod_netns, node, sandbox, &addresses)?;
+        let offloads = node.tx_checksum_offload && needs.offloads;
+        let needs = Needs { offloads, ..needs };
+        configure_sandbox(&mut inside, &pod_netns, needs, sandbox, &addresses)?;
         links::wait_until_running(netlink, &node_end)?;
         netlink
             .set_link(
@@ -115,13 +118,16 @@ pub fn ensure(
 fn configure_sandbox(
     inside: &mut Rtnetlink,
     netns: &Netns,
-    node: &NodeNetwork,
+    needs: Needs,
     sandbox: &Sandbox,
     addresses: &[(IpAddr, PodCidr)],
 ) -> Result<(), Error> {
     let name = sandbox.interface.as_str();
     let link = inside.existing_link(name)?;
-    ethtool::ensure_tx_checksum(inside.as_fd(), Mode::Write, name, node.tx_checksum_offload)?;
+    ethtool::ensure_tx_checksum(inside.as_fd(), Mode::Write, name, needs.offloads)?;
+    if !needs.answers_neighbours {
+        links::ensure_flag(inside, Mode::Write, &link, LinkFlags::Noarp)?;
+    }
     links::ensure_flag(inside, Mode::Write, &link, LinkFlags::Up)?;
     links::wait_until_running(inside, &link)?;
 

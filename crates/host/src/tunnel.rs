@@ -4,7 +4,7 @@ use netlink_packet_route::link::{
     InfoData, InfoGeneve, InfoKind, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo,
 };
 use nix::errno::Errno;
-use seine_model::wiring::{PORT_MAC, TUNNEL};
+use seine_model::wiring::{Needs, PORT_MAC, TUNNEL};
 use seine_model::{NodeNetwork, Tunnel, TunnelKind};
 
 use crate::Error;
@@ -12,13 +12,18 @@ use crate::links::{self, NEXT_TUNNEL};
 use crate::mode::Mode;
 use crate::netlink::{Device, Fault, Link, Rtnetlink};
 
-pub fn ensure(netlink: &mut Rtnetlink, mode: Mode, node: &NodeNetwork) -> Result<(), Error> {
+pub fn ensure(
+    netlink: &mut Rtnetlink,
+    mode: Mode,
+    node: &NodeNetwork,
+    needs: Needs,
+) -> Result<(), Error> {
     if netlink.link(NEXT_TUNNEL)?.is_some() {
         mode.change(format_args!("link {NEXT_TUNNEL}"))?;
         netlink.delete_link(NEXT_TUNNEL)?;
     }
     let old = netlink.link(TUNNEL)?;
-    let Some(tunnel) = node.tunnel else {
+    let Some(tunnel) = node.tunnel.filter(|_| needs.tunnel_device) else {
         if old.is_some_and(|old| matches!(old.device, Device::Tunnel { .. })) {
             mode.change(format_args!("link {TUNNEL}"))?;
             netlink.delete_link(TUNNEL)?;

@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::error::Context;
-use crate::{KubeProxy, Lab, Result, files, image, process, tools};
+use crate::{Datapath, KubeProxy, Lab, Result, files, image, process, tools};
 
 const FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/chart.rs"));
 
@@ -26,6 +26,10 @@ fn values(lab: &Lab, extra: &[&str]) -> Vec<String> {
         "agentImage.pullPolicy=Never".into(),
         "nodePortLocal.enable=true".into(),
     ];
+    if lab.options.datapath == Datapath::Ovs {
+        // It works on every kernel, with the module or without.
+        values.extend(["datapath=ovs".into(), "ovsDatapathType=netdev".into()]);
+    }
     if lab.options.nodes == 1 {
         values.push("controller.replicas=1".into());
     }

@@ -1,16 +1,18 @@
-//! What the lab knows of Seine's agents and controllers: their processes, Pods and logs.
+//! What the lab knows of Seine's agents, controllers and switches: their processes, Pods and logs.
 
 use std::fmt::{self, Display};
 
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use crate::{Error, Lab, Node, Result, api};
+use crate::{Datapath, Error, Lab, Node, Result, api};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Component {
     Agent,
     Controller,
+    /// What runs Open vSwitch's daemons.
+    Switch,
 }
 
 /// As `seine` names its command.
@@ -19,6 +21,7 @@ impl Display for Component {
         f.write_str(match self {
             Self::Agent => "agent",
             Self::Controller => "controller",
+            Self::Switch => "ovs",
         })
     }
 }
@@ -30,9 +33,10 @@ impl Component {
             let mut words = command_line.split('\0');
             words.next().and_then(|path| path.rsplit('/').next()) == Some("seine")
                 && words.next() == Some(&command)
+                && words.next() != Some("check")
         };
         let pid = lab.machine(node).find_process("cmdline", is_it)?;
-        pid.ok_or_else(|| Error::Failed(format!("no {self} is running on {node}")))
+        pid.ok_or_else(|| Error::Failed(format!("no seine-{self} is running on {node}")))
     }
 
     /// The component that an object belongs to.
@@ -40,6 +44,7 @@ impl Component {
         match object["metadata"]["labels"]["component"].as_str()? {
             "seine-agent" => Some(Self::Agent),
             "seine-controller" => Some(Self::Controller),
+            "seine-ovs" => Some(Self::Switch),
             _ => None,
         }
     }
@@ -102,7 +107,7 @@ impl Instance {
         let why = log.or_else(|| self.waiting.clone()).unwrap_or_default();
         let node = self.node.map_or("no Node".into(), |node| node.to_string());
         format!(
-            "\n\nthe {} on {node}, after {} restarts:\n{}",
+            "\n\nseine-{} on {node}, after {} restarts:\n{}",
             self.component,
             self.restarts,
             why.trim_end()
@@ -136,7 +141,7 @@ impl Components {
         for (component, workload) in workloads {
             let status = &workload["status"];
             let updated = match component {
-                Component::Agent => {
+                Component::Agent | Component::Switch => {
                     status["updatedNumberScheduled"] == status["desiredNumberScheduled"]
                 }
                 Component::Controller => {
@@ -163,17 +168,24 @@ impl Components {
             .filter(move |instance| instance.component == component)
     }
 
-    pub fn agent_on(&self, node: Node) -> Option<&Instance> {
-        self.all(Component::Agent)
-            .find(|agent| agent.node == Some(node))
+    pub fn on(&self, component: Component, node: Node) -> Option<&Instance> {
+        self.all(component).find(|one| one.node == Some(node))
     }
 
-    /// Why the lab lacks ready agents and controllers of the current release, if it does.
+    /// Why the lab lacks ready Pods of the current release, if it does.
     pub fn unready(&self, lab: &Lab) -> Option<String> {
         let nodes = lab.nodes();
-        // Controllers first, since agents wait for them.
+        let on_nodes = |component| {
+            nodes
+                .iter()
+                .find_map(|&node| self.unready_on(lab, component, node))
+        };
+        // Agents last, since they wait for the others.
         self.unready_controllers(nodes.len())
-            .or_else(|| nodes.iter().find_map(|&node| self.unready_agent(lab, node)))
+            .or_else(|| {
+                on_nodes(Component::Switch).filter(|_| lab.options.datapath == Datapath::Ovs)
+            })
+            .or_else(|| on_nodes(Component::Agent))
     }
 
     fn unready_controllers(&self, nodes: usize) -> Option<String> {
@@ -191,25 +203,28 @@ impl Components {
         }
     }
 
-    fn unready_agent(&self, lab: &Lab, node: Node) -> Option<String> {
-        Some(match self.agent_on(node) {
-            None => format!("{node} has no agent Pod"),
-            Some(agent) if !agent.ready => format!("the agent on {node} is not ready"),
-            Some(_) if !self.rolled.contains(&Component::Agent) => {
-                "an agent is yet to be replaced".into()
+    fn unready_on(&self, lab: &Lab, component: Component, node: Node) -> Option<String> {
+        Some(match self.on(component, node) {
+            None => format!("{node} has no seine-{component} Pod"),
+            Some(one) if !one.ready => format!("seine-{component} on {node} is not ready"),
+            Some(_) if !self.rolled.contains(&component) => {
+                format!("a seine-{component} Pod is yet to be replaced")
             }
             // The Pod's status lags behind a kill or a reboot.
-            Some(_) => Component::Agent.pid(lab, node).err()?.to_string(),
+            Some(_) => component.pid(lab, node).err()?.to_string(),
         })
     }
 
-    /// The logs of the controllers, and of one agent that is not ready.
+    /// The logs of the controllers, and of one switch and one agent that are not ready.
     pub fn explain(&self, lab: &Lab) -> String {
-        let agent = self
-            .all(Component::Agent)
-            .filter(|agent| !agent.ready)
-            .max_by_key(|agent| agent.restarts);
-        let instances = self.all(Component::Controller).chain(agent);
+        let worst = |component| {
+            let unready = self.all(component).filter(|one| !one.ready);
+            unready.max_by_key(|one| one.restarts)
+        };
+        let failing = [Component::Switch, Component::Agent].map(worst);
+        let instances = self
+            .all(Component::Controller)
+            .chain(failing.into_iter().flatten());
         instances.map(|instance| instance.explain(lab)).collect()
     }
 }

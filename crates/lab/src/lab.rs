@@ -161,6 +161,20 @@ impl Lab {
         Component::Agent.pid(self, node)
     }
 
+    /// The same for the process that runs a Node's Open vSwitch daemons.
+    pub fn switch_pid(&self, node: Node) -> Result<Pid> {
+        Component::Switch.pid(self, node)
+    }
+
+    /// The process of the program with this name on a Node, such as `ovs-vswitchd`. Fails while
+    /// there is none.
+    pub fn pid_of(&self, node: Node, program: &str) -> Result<Pid> {
+        let pid = self
+            .machine(node)
+            .find_process("comm", |name| name.trim() == program)?;
+        pid.ok_or_else(|| Error::Failed(format!("{program} is not running on {node}")))
+    }
+
     /// The controllers that have a process, ready or not.
     pub fn controllers(&self) -> Result<Vec<Controller>> {
         Ok(controller::running(self, &Components::fetch(self)?))

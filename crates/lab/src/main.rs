@@ -56,12 +56,18 @@ enum Command {
     Image {
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
-        /// The image's name [default: seine:VERSION]
+        /// With ovs, the variant that has Open vSwitch too
+        #[arg(long, default_value = "ebpf")]
+        datapath: Datapath,
+        /// The image's name [default: seine:VERSION, or seine:VERSION-ovs]
         #[arg(long, value_name = "NAME")]
         tag: Option<String>,
     },
     /// Run a benchmark, on the running lab or on one of its own
     Bench {
+        /// The datapath to measure [default: the running lab's, or ebpf]
+        #[arg(long, global = true)]
+        datapath: Option<Datapath>,
         #[command(subcommand)]
         name: Benchmark,
         /// Print the results, with every round, as JSON
@@ -161,20 +167,31 @@ fn run(command: Command) -> Result<()> {
         Command::Cut { host } => Lab::open()?.cut(host)?,
         Command::Heal { host } => Lab::open()?.heal(host)?,
         Command::Reboot { node } => Lab::open()?.reboot(node)?,
-        Command::Image { output, tag } => {
-            let archive = seine_lab::image::seine(None, tag.as_deref())?;
+        Command::Image {
+            output,
+            datapath,
+            tag,
+        } => {
+            let archive = seine_lab::image::seine(datapath, None, tag.as_deref())?;
             fs::write(&output, archive)
                 .with_context(|| format!("could not write {}", output.display()))?;
         }
-        Command::Bench { name, json } => {
+        Command::Bench {
+            datapath,
+            name,
+            json,
+        } => {
             let progress = |stage: &str| eprintln!("{stage}");
             match name {
-                Benchmark::Datapath => print_report(&bench::datapath::run(progress)?, json)?,
-                Benchmark::Policy => print_report(&bench::policy::run(progress)?, json)?,
+                Benchmark::Datapath => {
+                    print_report(&bench::datapath::run(datapath, progress)?, json)?
+                }
+                Benchmark::Policy => print_report(&bench::policy::run(datapath, progress)?, json)?,
                 Benchmark::Failover { saturate } => {
-                    let report = bench::failover::run(Duration::from_secs(saturate), progress)?;
+                    let report =
+                        bench::failover::run(datapath, Duration::from_secs(saturate), progress)?;
                     print_report(&report, json)?;
-                    ensure!(!report.leaked(), "traffic left from another address");
+                    ensure!(!report.report.leaked(), "traffic left from another address");
                 }
             }
         }

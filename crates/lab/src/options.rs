@@ -46,9 +46,10 @@ impl Default for Options {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ValueEnum)]
 pub enum Datapath {
     Ebpf,
+    /// Open vSwitch
     Ovs,
 }
 
@@ -75,8 +76,17 @@ pub enum Network {
 }
 
 impl Options {
-    pub(crate) fn validate(&self) -> Result<()> {
-        self.fault().map(Error::Invalid).map_or(Ok(()), Err)
+    /// With the datapath that `set` names, if any, since the Nodes need its image.
+    pub(crate) fn validated(&self) -> Result<Self> {
+        let mut options = self.clone();
+        for value in self.set.iter().flat_map(|values| values.split(',')) {
+            match value {
+                "datapath=ebpf" => options.datapath = Datapath::Ebpf,
+                "datapath=ovs" => options.datapath = Datapath::Ovs,
+                _ => {}
+            }
+        }
+        options.fault().map(Error::Invalid).map_or(Ok(options), Err)
     }
 
     fn fault(&self) -> Option<String> {
@@ -92,22 +102,24 @@ impl Options {
         } else {
             1350
         };
-        Some(if self.datapath == Datapath::Ovs {
-            "Seine has no Open vSwitch datapath yet; use --datapath ebpf".into()
-        } else if !(1..=MAX_NODES).contains(&nodes) {
-            format!("--nodes must be from 1 to {MAX_NODES}, not {nodes}")
-        } else if !(least_mtu..=LARGEST_MTU).contains(&mtu) {
-            format!("--mtu must be from {least_mtu} to {LARGEST_MTU}, not {mtu}")
-        } else if !(17..=30).contains(&bits) {
-            format!("--pod-cidr-bits must be from 17 to 30, not {bits}")
-        } else if u32::from(nodes) > 1 << (bits - 16) {
-            format!("the Pod range has no room for {nodes} Nodes with --pod-cidr-bits {bits}")
-        } else if self.network == Network::Reference && !self.set.is_empty() {
-            "--set changes Seine's chart, which --network reference does not install".into()
-        } else {
-            let value = self.set.iter().find(|value| !value.contains('='))?;
-            format!("--set takes KEY=VALUE, not {value:?}")
-        })
+        Some(
+            if self.datapath == Datapath::Ovs && self.network == Network::Reference {
+                "--datapath chooses Seine's, which --network reference does not install".into()
+            } else if !(1..=MAX_NODES).contains(&nodes) {
+                format!("--nodes must be from 1 to {MAX_NODES}, not {nodes}")
+            } else if !(least_mtu..=LARGEST_MTU).contains(&mtu) {
+                format!("--mtu must be from {least_mtu} to {LARGEST_MTU}, not {mtu}")
+            } else if !(17..=30).contains(&bits) {
+                format!("--pod-cidr-bits must be from 17 to 30, not {bits}")
+            } else if u32::from(nodes) > 1 << (bits - 16) {
+                format!("the Pod range has no room for {nodes} Nodes with --pod-cidr-bits {bits}")
+            } else if self.network == Network::Reference && !self.set.is_empty() {
+                "--set changes Seine's chart, which --network reference does not install".into()
+            } else {
+                let value = self.set.iter().find(|value| !value.contains('='))?;
+                format!("--set takes KEY=VALUE, not {value:?}")
+            },
+        )
     }
 }
 
@@ -124,7 +136,9 @@ mod tests {
     #[test]
     fn an_impossible_option_is_refused_by_name() {
         assert_eq!(fault(|_| ()), "");
-        assert!(fault(|o| o.datapath = Datapath::Ovs).contains("Open vSwitch"));
+        let without_seine =
+            fault(|o| (o.datapath, o.network) = (Datapath::Ovs, Network::Reference));
+        assert!(without_seine.contains("--datapath"));
         assert!(fault(|o| o.nodes = 0).contains("--nodes"));
         assert!(fault(|o| o.mtu = 100).contains("--mtu"));
         assert!(fault(|o| o.pod_cidr_bits = 8).contains("--pod-cidr-bits"));

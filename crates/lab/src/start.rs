@@ -20,11 +20,11 @@ const STARTED: &str = "started";
 
 /// Starts a cluster at `site`. The caller holds the lock.
 pub fn start(site: Site, options: &Options, progress: Progress) -> Result<Lab> {
-    options.validate()?;
+    let options = &options.validated()?;
     if site.path(STARTED).exists() && Lab::open_at(site).is_ok() {
         return Err(Error::AlreadyRunning);
     }
-    tools::check()?;
+    tools::check(options.datapath)?;
     let own_binary = |name| tools::own_binary(options.binaries.as_deref(), name);
     let init = own_binary("seine-lab")?;
     match options.network {
@@ -83,7 +83,8 @@ fn bring_up(lab: &Lab, progress: Progress) -> Result<()> {
         underlay::plug(lab, Host::Outside)?;
         files::write(lab.site.path("images/toolbox.tar"), image::toolbox()?)?;
         if seine {
-            let archive = image::seine(lab.options.binaries.as_deref(), None)?;
+            let archive =
+                image::seine(lab.options.datapath, lab.options.binaries.as_deref(), None)?;
             files::write(lab.site.path("images/seine.tar"), archive)?;
         }
         in_parallel(&nodes, |node| create_node(lab, node))?;
@@ -158,7 +159,7 @@ fn wait_for_seine(lab: &Lab, new: bool) -> Result<()> {
             .iter()
             .find(|one| new && one.hopeless())
         {
-            let why = format!("Seine's {} does not start", failed.component);
+            let why = format!("seine-{} does not start", failed.component);
             return Ok(Err(Error::Failed(why)));
         }
         if let Some(why) = components.unready(lab) {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::error::Context;
-use crate::{Error, Result};
+use crate::{Datapath, Error, Result};
 
 /// Where the set-up script puts programs. It comes before PATH, which may hold other versions.
 const INSTALLED: &str = "/usr/local/lib/seine-lab/bin";
@@ -38,6 +38,15 @@ const ON_MACHINE: [&str; 10] = [
     "gzip",
     "ldd",
 ];
+/// What the image variant has of Open vSwitch.
+pub const OPEN_VSWITCH: [&str; 6] = [
+    "ovsdb-server",
+    "ovs-vswitchd",
+    "ovsdb-tool",
+    "ovs-vsctl",
+    "ovs-ofctl",
+    "ovs-appctl",
+];
 pub const CNI_PLUGINS: [&str; 3] = ["loopback", "bridge", "host-local"];
 
 fn first_with(name: &str, dirs: impl IntoIterator<Item = PathBuf>) -> Option<PathBuf> {
@@ -64,11 +73,15 @@ pub fn command(name: &str) -> Result<Command> {
 }
 
 /// Fails with everything that is missing at once.
-pub fn check() -> Result<()> {
+pub fn check(datapath: Datapath) -> Result<()> {
+    let switch = OPEN_VSWITCH
+        .into_iter()
+        .filter(|_| datapath == Datapath::Ovs);
     let programs = ON_CONTROL_PLANE
         .into_iter()
         .chain(ON_NODES)
-        .chain(ON_MACHINE);
+        .chain(ON_MACHINE)
+        .chain(switch);
     let mut missing = Vec::new();
     for found in programs.map(find).chain(CNI_PLUGINS.map(find_cni_plugin)) {
         if let Err(Error::Missing(names)) = found {
@@ -116,5 +129,5 @@ pub fn setup() -> Result<()> {
     if !status.success() {
         return Err(Error::Failed("set-up did not finish".into()));
     }
-    check()
+    check(Datapath::Ovs)
 }

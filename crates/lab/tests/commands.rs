@@ -124,18 +124,51 @@ fn the_commands_work_outside_the_checkout() -> Outcome {
 
     let kubeconfig = fs::read_to_string(lab.run(&["kubeconfig"])?.trim())?;
     assert!(kubeconfig.contains("https://127.0.0.1:"), "{kubeconfig}");
-    lab.run(&["image", "-o", "seine.tar"])?;
-    let mut archive = tar::Archive::new(fs::File::open(lab.0.path().join("seine.tar"))?);
-    assert!(
-        archive
-            .entries()?
-            .flatten()
-            .any(|entry| *entry.path_bytes() == *b"oci-layout")
-    );
+    only_the_image_variant_has_open_vswitch(&lab)?;
 
     assert_ne!(traces()?, before);
     lab.run(&["down"])?;
     assert_eq!(traces()?, before);
+    Ok(())
+}
+
+/// An image's manifest, and the names in its layer of the machine's files.
+fn image_listing(lab: &Installed, options: &[&str]) -> Outcome<String> {
+    lab.run(&[&["image", "-o", "seine.tar"], options].concat())?;
+    let folder = TempDir::new()?;
+    tar::Archive::new(fs::File::open(lab.0.path().join("seine.tar"))?).unpack(&folder)?;
+    assert!(folder.path().join("oci-layout").exists());
+    let mut listing = fs::read_to_string(folder.path().join("manifest.json"))?;
+    let manifest: serde_json::Value = serde_json::from_str(&listing)?;
+    let system = manifest[0]["Layers"][0].as_str().ok_or("no layer")?;
+    let mut tar = Command::new("tar");
+    let names = tar.arg("-tzf").arg(folder.path().join(system)).output()?;
+    listing.push_str(&String::from_utf8(names.stdout)?);
+    Ok(listing)
+}
+
+fn only_the_image_variant_has_open_vswitch(lab: &Installed) -> Outcome {
+    let plain = image_listing(lab, &[])?;
+    assert!(
+        plain.contains("bin/nft\n") && !plain.contains("ovs"),
+        "{plain}"
+    );
+    let variant = image_listing(lab, &["--datapath=ovs"])?;
+    for part in [
+        "-ovs\"",
+        "bin/nft\n",
+        "bin/ovs-vswitchd\n",
+        "vswitch.ovsschema\n",
+    ] {
+        assert!(variant.contains(part), "no {part} in {variant}");
+    }
+    if Path::new("/etc/debian_version").exists() {
+        assert!(plain.contains("nftables/copyright"), "{plain}");
+        assert!(
+            variant.contains("openvswitch-switch/copyright"),
+            "{variant}"
+        );
+    }
     Ok(())
 }
 

@@ -16,7 +16,7 @@ pub struct PodLink([u8; 5]);
 impl PodLink {
     const PREFIX: &str = "seine";
     /// Unicast, and locally administered.
-    const MAC_PREFIX: u8 = 0x0a;
+    pub const MAC_PREFIX: u8 = 0x0a;
 
     pub fn new(id: [u8; 5]) -> Self {
         Self(id)

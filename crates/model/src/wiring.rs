@@ -24,6 +24,55 @@ pub const TUNNEL: &str = "seine-tun0";
 /// The network identifier in the tunnel's header.
 pub const TUNNEL_VNI: u32 = 1;
 
+/// What a datapath asks of the links that the host makes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Needs {
+    /// Whether the host makes [`TUNNEL`]. If not, the switch binds the tunnel's port itself.
+    pub tunnel_device: bool,
+    /// Whether the switch can take a packet whose checksum or segmentation was left to a device.
+    pub offloads: bool,
+    /// Whether the switch answers ARP and neighbour solicitations also while no agent runs. If not,
+    /// Pods' links are `NOARP`.
+    pub answers_neighbours: bool,
+    pub ducts: &'static [Duct],
+}
+
+impl Needs {
+    /// Those of a switch that works on the links of the picture above, as they are.
+    pub const PLAIN: Self = Self {
+        tunnel_device: true,
+        offloads: true,
+        answers_neighbours: true,
+        ducts: &[],
+    };
+}
+
+/// A veth that is the datapath's own, with both ends on the Node. The Node's stack ignores both, and
+/// the kernel segments and sums whatever is sent into either. It fits any Pod's packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Duct {
+    /// The switch's end.
+    pub port: &'static str,
+    pub far: &'static str,
+}
+
+/// Between the switch and the agent.
+pub const AGENT_DUCT: Duct = Duct {
+    port: "seine-da0",
+    far: "seine-da1",
+};
+/// Between the switch and [`GATEWAY_PORT`], for a switch that cannot see marks.
+pub const GATEWAY_DUCT: Duct = Duct {
+    port: "seine-dg0",
+    far: "seine-dg1",
+};
+/// Between the switch and [`TUNNEL`], for a switch that cannot see outer addresses.
+pub const TUNNEL_DUCT: Duct = Duct {
+    port: "seine-dt0",
+    far: "seine-dt1",
+};
+pub const DUCTS: [Duct; 3] = [AGENT_DUCT, GATEWAY_DUCT, TUNNEL_DUCT];
+
 /// The gateway's address, on every Node.
 pub const GATEWAY_MAC: MacAddr = MacAddr([0x02, 0x5e, 0x10, 0xe0, 0x00, 0x01]);
 /// The address of every link on the switch's side: Pod links, the gateway's port and the tunnel.

@@ -7,11 +7,13 @@
 //! A *subroutine* sets registers or acts on a copy, and returns. Any other table is the last action
 //! of the flow that calls it.
 
+use std::net::IpAddr;
+
 use seine_datapath::DropReason;
-use seine_model::PodLink;
+use seine_model::{MacAddr, PodLink};
 use sha2::{Digest, Sha256};
 
-use crate::openflow::{Action, Bits, Conntrack, Field, Nat};
+use crate::openflow::{Action, Bits, Conntrack, Field, Nat, number_of};
 
 pub mod port {
     use crate::openflow::Port;
@@ -27,12 +29,14 @@ pub mod port {
 pub mod zone {
     use crate::openflow::Zone;
 
+    pub const NUMBERS: [u16; 3] = [26_000, 26_001, 26_002];
+
     /// Every connection, as it was dialled. It translates the destination.
-    pub const MAIN: Zone = Zone(26_000);
+    pub const MAIN: Zone = Zone(NUMBERS[0]);
     /// Connections whose server sees the gateway's address. It translates the source.
-    pub const GATEWAY: Zone = Zone(26_001);
+    pub const GATEWAY: Zone = Zone(NUMBERS[1]);
     /// The same for the turnaround address.
-    pub const TURNAROUND: Zone = Zone(26_002);
+    pub const TURNAROUND: Zone = Zone(NUMBERS[2]);
 }
 
 /// Those that more than one renderer knows. The others are in the renderers, within these numbers:
@@ -44,11 +48,11 @@ pub mod table {
     /// Every frame starts here. Priorities from 200 are for neighbours and the agent's port.
     pub const ENTRY: Table = Table(0);
     /// Where the Service tables end, with [`super::reg::OUTCOME`] set.
-    pub const SERVED: Table = Table(20);
+    pub const SERVED: Table = Table(18);
     /// Where a fresh connection's packet goes once it has its entry.
-    pub const COMMITTED: Table = Table(36);
+    pub const COMMITTED: Table = Table(46);
     /// Subroutine: puts the client's address in [`super::reg::ADDRESS`].
-    pub const LOAD_CLIENT: Table = Table(50);
+    pub const LOAD_CLIENT: Table = Table(57);
     /// Sends an answer that the agent made to its destination, by [`super::reg::CLIENT_LINK`].
     pub const RETURN: Table = Table(58);
     /// Counts by [`super::reg::REASON`]. A subroutine too, as it does nothing else.
@@ -86,7 +90,7 @@ pub mod table {
     /// source that was judged is in [`super::reg::ADDRESS`], and the packet is as it was dialled
     /// if it is [`super::reg::FRESH`].
     pub const LOG: Table = Table(100);
-    /// Has the agent give [`super::reg::ANSWER`] to the packet, which is as it was dialled.
+    /// Subroutine: has the agent give [`super::reg::ANSWER`] to the packet, which is as it was dialled.
     pub const ANSWER: Table = Table(101);
 
     /// What an agent leaves for the next. No packet comes here.
@@ -109,8 +113,8 @@ pub mod reg {
     pub const REPLY: Bits = flag(2);
     /// It came back from an Egress IP, and may open no connection.
     pub const REPLY_ONLY: Bits = flag(3);
-    /// It came from the gateway with the mark of the same name.
-    pub const CAME_UNJUDGED: Bits = flag(4);
+    /// It is an ICMP error about a connection.
+    pub const RELATED: Bits = flag(4);
     /// Its former connection has just been deleted.
     pub const RETRIED: Bits = flag(5);
     pub const DENIED_BY_NAME: Bits = flag(6);
@@ -124,8 +128,8 @@ pub mod reg {
     pub const OUTCOME: Bits = Field::Register(0).bits(10, 3);
     /// A [`super::Verdict`].
     pub const VERDICT: Bits = Field::Register(0).bits(13, 3);
-    /// The port that the packet is to leave by.
-    pub const OUTPUT: Bits = Field::Register(0).bits(16, 16);
+    /// The forwarding tables' own.
+    pub const FORWARDING: Bits = Field::Register(0).bits(16, 16);
 
     /// After Service translation. For ICMP, the type in the upper byte and the code in the lower.
     pub const SERVER_PORT: Bits = Field::Register(1).bits(0, 16);
@@ -155,6 +159,8 @@ pub mod reg {
     pub const CAPTURED: Bits = MARK.bits(28, 1);
     /// It goes to the gateway with the mark of the same name.
     pub const UNJUDGED: Bits = MARK.bits(29, 1);
+    /// It came from the gateway with that mark.
+    pub const CAME_UNJUDGED: Bits = MARK.bits(30, 1);
 
     /// The destination after Service translation, also in a reply.
     pub const SERVER: Bits = Field::WideRegister(1).all();
@@ -164,10 +170,10 @@ pub mod reg {
     /// Committed as `ct_label`.
     pub const LABEL: Bits = Field::WideRegister(3).all();
     pub const EGRESS_RULES: Rules = Rules::at(0);
-    pub const INGRESS_RULES: Rules = Rules::at(40);
+    pub const INGRESS_RULES: Rules = Rules::at(2 * RULE.width);
     /// [`SERVER_PORT`], for the packets that no longer show it.
-    pub const KEPT_SERVER_PORT: Bits = LABEL.bits(80, 16);
-    pub const SERVER_LINK: Bits = LABEL.bits(96, 24);
+    pub const KEPT_SERVER_PORT: Bits = LABEL.bits(72, 16);
+    pub const SERVER_LINK: Bits = LABEL.bits(88, 24);
     /// The policy tables' own. It means nothing in an entry.
     pub const POLICY_SCRATCH: Bits = LABEL.bits(120, 4);
     /// The Service tables' own. They have all of [`METADATA`] too.
@@ -176,10 +182,8 @@ pub mod reg {
     pub const METADATA: Bits = Field::Metadata.all();
     /// The Pod whose policy is asked: see [`super::subject_number`].
     pub const SUBJECT: Bits = METADATA.bits(0, 40);
-    /// The [`super::Link`] that an address was found behind. Policy may use these bits as scratch.
-    pub const FOUND_LINK: Bits = METADATA.bits(40, 24);
     /// The number of a rule that is being counted. Zero is none.
-    pub const RULE: Bits = METADATA.bits(40, 20);
+    pub const RULE: Bits = METADATA.bits(40, 18);
 
     /// The numbers of the rules that one direction met.
     #[derive(Clone, Copy)]
@@ -191,8 +195,8 @@ pub mod reg {
     impl Rules {
         const fn at(offset: u8) -> Self {
             Self {
-                passed: LABEL.bits(offset, 20),
-                decided: LABEL.bits(offset + 20, 20),
+                passed: LABEL.bits(offset, RULE.width),
+                decided: LABEL.bits(offset + RULE.width, RULE.width),
             }
         }
     }
@@ -205,7 +209,8 @@ pub enum Link {
     Gateway,
     /// The gateway, for the Node's own packets.
     Node,
-    Tunnel,
+    /// The tunnel, to the Node at this address.
+    Peer(IpAddr),
     Pod(PodLink),
 }
 
@@ -214,6 +219,18 @@ impl Link {
     pub const fn pod_bit(link: Bits) -> Bits {
         link.bits(23, 1)
     }
+
+    /// The bits of a link's number that hold a [`Side`].
+    pub const fn side(link: Bits) -> Bits {
+        link.bits(22, 2)
+    }
+}
+
+/// Where a link that is no Pod's leads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Host = 0,
+    Tunnel = 1,
 }
 
 impl From<Link> for u128 {
@@ -221,7 +238,11 @@ impl From<Link> for u128 {
         match link {
             Link::Gateway => 1,
             Link::Node => 2,
-            Link::Tunnel => 3,
+            // Peers within one prefix of 22 host bits have different numbers.
+            Link::Peer(address) => {
+                let pieces = (0..128).step_by(22).map(|at| number_of(address) >> at);
+                1 << 22 | pieces.fold(0, |all, piece| all ^ piece) & ((1 << 22) - 1)
+            }
             // Two Pods may share a number. The source check and the subject never go by it.
             Link::Pod(pod) => {
                 let digest = Sha256::digest(pod.pod_mac().0);
@@ -234,6 +255,11 @@ impl From<Link> for u128 {
 pub fn subject_number(link: PodLink) -> u128 {
     let [_, a, b, c, d, e] = link.pod_mac().0;
     u64::from_be_bytes([0, 0, 0, a, b, c, d, e]).into()
+}
+
+/// The Pod whose [`subject_number`] has these bytes.
+pub fn subject_of([a, b, c, d, e]: [u8; 5]) -> Option<PodLink> {
+    PodLink::from_pod_mac(MacAddr([PodLink::MAC_PREFIX, a, b, c, d, e]))
 }
 
 /// What the Service tables found.
@@ -286,10 +312,10 @@ macro_rules! numbered {
         }
     )*};
 }
-numbered!(Outcome, Verdict, Source, Answer);
+numbered!(Side, Outcome, Verdict, Source, Answer);
 
 /// The reasons that flows can tell apart. A reason's code is its place here, from 1.
-pub const REASONS: [DropReason; 14] = [
+pub const REASONS: [DropReason; 15] = [
     DropReason::Malformed,
     DropReason::Unsupported,
     DropReason::NotUnicast,
@@ -304,6 +330,7 @@ pub const REASONS: [DropReason; 14] = [
     DropReason::PolicyMissing,
     DropReason::NoEgressOwner,
     DropReason::SourceNotAllowed,
+    DropReason::OrphanFragment,
 ];
 
 pub fn reason_code(reason: DropReason) -> u8 {
@@ -311,11 +338,13 @@ pub fn reason_code(reason: DropReason) -> u8 {
     code.map_or(0, |(code, _)| code)
 }
 
+/// For a subroutine, whose caller then drops the packet.
+pub fn blame(reason: DropReason) -> Action {
+    Action::set(reg::REASON, reason_code(reason))
+}
+
 pub fn drop_as(reason: DropReason) -> [Action; 2] {
-    [
-        Action::set(reg::REASON, reason_code(reason)),
-        table::DROP.call(),
-    ]
+    [blame(reason), table::DROP.call()]
 }
 
 /// Copies the registers into the connection's entry.

@@ -1,6 +1,7 @@
 //! The `seine` command.
 
 mod get;
+mod ovs;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -26,6 +27,9 @@ enum Command {
     Controller(ControllerArgs),
     /// Show what this Node's agent has installed
     Get(get::Args),
+    /// Run or check Open vSwitch, as its DaemonSet does
+    #[command(subcommand)]
+    Ovs(ovs::Command),
 }
 
 #[derive(Args)]
@@ -113,6 +117,7 @@ fn main() -> ExitCode {
         Command::Agent(args) => agent(args),
         Command::Controller(args) => controller(args),
         Command::Get(args) => get::run(&args),
+        Command::Ovs(command) => ovs::run(command),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -29,12 +29,12 @@ pub fn register(suite: &mut Suite) {
     );
     suite.with_values(
         &[Tuned],
-        &["ebpf.tcpIdleTimeout=2s"],
+        &["ebpf.tcpIdleTimeout=2s", "ovs.tcpIdleTimeout=2s"],
         a_connection_idle_past_the_timeout_works_or_is_reset,
     );
     suite.with_values(
         &[Tuned],
-        &["ebpf.maxConnections=512"],
+        &["ebpf.maxConnections=512", "ovs.maxConnections=512"],
         quiet_connections_survive_a_flood_of_short_ones,
     );
 }

@@ -23,6 +23,7 @@ mod restart;
 mod service_edits;
 mod services;
 mod spoofing;
+mod switch;
 mod topology;
 mod transport;
 
@@ -30,7 +31,11 @@ use std::process::ExitCode;
 
 use seine_e2e::Suite;
 
-fn main() -> ExitCode {
+/// The tests that run on Open vSwitch too, unless `SEINE_DATAPATH` is set: as many as one lab gets
+/// through in about 100 s.
+const ON_BOTH: &[&str] = &["dual::pod_network::", "dual::policy::outage::switch::"];
+
+fn main() -> anyhow::Result<ExitCode> {
     let mut suite = Suite::default();
     for register in [
         pod_network::register,
@@ -55,9 +60,10 @@ fn main() -> ExitCode {
         egress::register,
         ports::register,
         restart::register,
+        switch::register,
         nodes::register,
     ] {
         register(&mut suite);
     }
-    suite.run()
+    suite.run(ON_BOTH)
 }

@@ -9,6 +9,7 @@ use seine_e2e::{
     AWAY, Cluster, HOME, PodSpec, Server, Service, Suite, eventually, keeping_what_is_open, paths,
     without_loss,
 };
+use seine_lab::Datapath;
 use serde_json::json;
 
 pub fn register(suite: &mut Suite) {
@@ -30,6 +31,7 @@ pub fn register(suite: &mut Suite) {
             &[Nftables],
             a_node_without_a_bpf_file_system_gets_one_that_outlives_the_agent,
         )
+        .only_on(Datapath::Ebpf)
         .extended();
     suite.last(
         &[Ipv6],
@@ -179,15 +181,16 @@ fn resizing_the_tables_keeps_the_connections(cluster: &Cluster) -> Result<()> {
         "ebpf.maxConnections=200000",
         "ebpf.maxServices=1000",
         "ebpf.maxEndpoints=5000",
+        "ovs.maxConnections=200000",
     ];
+    let mut tables = vec![("connections", 200_000)];
+    if cluster.datapath() == Datapath::Ebpf {
+        tables.extend([("services", 1000), ("endpoints", 5000)]);
+    }
     // A new connection may have to send a packet again. The datapath's tests show that it survives.
     keeping_what_is_open(cluster, || {
         cluster.configure(&sizes)?;
-        for (table, size) in [
-            ("connections", 200_000),
-            ("services", 1000),
-            ("endpoints", 5000),
-        ] {
+        for (table, size) in tables {
             let metric = format!("seine_table_capacity{{table=\"{table}\"}}");
             assert_eq!(cluster.agent(HOME).metric(&metric)?, size);
         }

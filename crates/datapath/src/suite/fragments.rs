@@ -156,7 +156,7 @@ pub fn orphans_are_counted_and_do_not_keep_other_fragments_out(backend: Backend)
         // Only so many fragments can wait while one Node asks for the other's hardware address.
         client.reach(server.address, &server);
         let packet = Packet::udp(client.unused(family), server.address, &noise(2000));
-        let orphans = || node.counters().drops[&DropReason::OrphanFragment];
+        let orphans = || node.dropped(DropReason::OrphanFragment);
         let before = orphans();
         for id in 0..2000 {
             wire.send_ip(&packet.fragments(id, 1200)[1]);

@@ -15,6 +15,7 @@ use crate::DropReason;
 
 const IPV6_HOP_BY_HOP: u8 = 0;
 const IPV6_ROUTING: u8 = 43;
+const BURST: usize = 50;
 const PADDING: [u8; 6] = [1, 4, 0, 0, 0, 0];
 
 pub fn a_packet_cut_short_anywhere_is_dropped_and_counted(backend: Backend) {
@@ -26,7 +27,6 @@ pub fn a_packet_cut_short_anywhere_is_dropped_and_counted(backend: Backend) {
         let from = client.unused(family);
         for to in bed.ways_to(pod.unused(family)) {
             let echo = if family == Family::V4 { 8 } else { 128 };
-            let mut sent = 0;
             for packet in [
                 Packet::tcp(from, to, SYN, 1, 0),
                 Packet::udp(from, to, b""),
@@ -47,9 +47,9 @@ pub fn a_packet_cut_short_anywhere_is_dropped_and_counted(backend: Backend) {
                     };
                     wire.send_ip(&[&short.bytes(), rest].concat());
                 }
-                sent += (bytes.len() - 1 + packet.payload.len()) as u64;
+                let sent = bytes.len() - 1 + packet.payload.len();
+                bed.nodes[0].assert_drops(&[(DropReason::Malformed, sent as u64)]);
             }
-            bed.nodes[0].assert_drops(&[(DropReason::Malformed, sent)]);
         }
         assert_eq!(overheard.drain(), []);
     }
@@ -232,13 +232,19 @@ pub fn random_damage_never_stops_the_switch(backend: Backend) {
                     .bytes(),
             ]);
         }
-        for sample in samples.iter().cycle().take(5000) {
+        let (overheard, marker) = (pod.tap(), Packet::udp(from, pod.unused(family), b"marker"));
+        for (sample, number) in samples.iter().cycle().zip(1..=backend.times(5000)) {
             let mut bytes = sample.clone();
             for _ in 0..random.usize(1..4) {
                 let offset = random.usize(..bytes.len());
                 bytes[offset] ^= 1 << random.u8(..8);
             }
             wire.send_frame(ethertype_of(sample), &bytes);
+            // No more at once than a queue on the way holds.
+            if number % BURST == 0 {
+                wire.send(&marker);
+                overheard.receive_until(&marker);
+            }
         }
         let server = pod.serve(family);
         client.reach(bed.expose(&[server.address]), &server);

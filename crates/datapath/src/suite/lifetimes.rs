@@ -190,7 +190,12 @@ pub fn connections_that_end_in_any_way_leave_the_table_soon(backend: Backend) {
         let server = pod.serve(family);
         let ways = bed.ways_to(server.address);
         kept.push(client.connect(ways[1], &server));
-        for (dialled, end) in ways.iter().cycle().zip(ends.iter().cycle()).take(2500) {
+        for (dialled, end) in ways
+            .iter()
+            .cycle()
+            .zip(ends.iter().cycle())
+            .take(backend.times(2500))
+        {
             end(client.connect(*dialled, &server));
         }
         for closed in bed.ways_to(pod.unused(family)) {

@@ -11,6 +11,7 @@ pub mod bed;
 mod affinity;
 mod checksums;
 mod clashes;
+mod difference;
 mod egress;
 mod forwarding;
 mod fragments;
@@ -26,9 +27,13 @@ mod service_changes;
 mod services;
 mod sources;
 mod steering;
+mod tunnels;
+
+use std::any::Any;
 
 use seine_model::{WriteError, Writer};
 
+pub use self::difference::Difference;
 use self::egress::{capture as egress_capture, changes as egress_changes, holder as egress_holder};
 use self::policy::{
     changes as policy_changes, counters as policy_counters, gateway as policy_gateway,
@@ -44,13 +49,40 @@ use crate::{ConnectionLimits, Datapath};
 /// The events a second that a backend under test lets through.
 pub const LOG_RATE: u32 = 100;
 
-/// How an agent starts. Both run in the Node's namespaces, again after each restart.
+/// What a backend runs on a Node beside the agent. Dropping it must end that.
+pub type Daemons = Box<dyn Any + Send>;
+
+/// How a Node starts. Each function runs in its namespaces, on a thread that ends afterwards.
 ///
 /// What should outlive an agent belongs under `/run`, which each Node has to itself.
 #[derive(Clone, Copy)]
 pub struct Backend {
+    /// Once, before the first agent. The others run again after each restart.
+    pub start_daemons: fn() -> Daemons,
     pub open_host: fn() -> Result<Box<dyn Writer + Send>, WriteError>,
     pub open_datapath: fn(ConnectionLimits) -> Result<Box<dyn Datapath>, WriteError>,
+    pub differences: &'static [Difference],
+    /// Divides repetitions, for a backend whose writes and new connections take longer. At least 1.
+    pub slowness: usize,
+    /// What every second Node runs instead, for a cluster of two datapaths.
+    pub partner: Option<&'static Backend>,
+}
+
+impl Backend {
+    /// How often to repeat what only gains from repetition: `full`, or less where that is slow.
+    pub fn times(&self, full: usize) -> usize {
+        const FEWEST: usize = 10;
+        let slowness = self.slowness.max(self.second().slowness);
+        (full / slowness / bed::slowdown() as usize).max(full.min(FEWEST))
+    }
+
+    pub fn has(&self, difference: Difference) -> bool {
+        self.differences.contains(&difference) || self.second().differences.contains(&difference)
+    }
+
+    fn second(&self) -> Self {
+        *self.partner.unwrap_or(self)
+    }
 }
 
 /// The topics are private, so a behaviour that is missing from the list is reported as dead code.
@@ -65,15 +97,26 @@ macro_rules! behaviours {
         }
 
         /// Expands to a module of tests for each topic, given the name of a constant [`Backend`].
+        ///
+        /// After it may come `ignoring { test_name: "reason", }`.
         #[macro_export]
         macro_rules! suite {
-            ($d backend:ident) => {
+            ($d backend:ident $d(, ignoring { $d($d ignored:ident: $d reason:literal,)* })?) => {
+                // A name that no test has is reported as an unused rule.
+                #[deny(unused_macro_rules)]
+                macro_rules! behaviour {
+                    $d($d(($d ignored, $d test:item) => { #[ignore = $d reason] $d test };)*)?
+                    ($d other:ident, $d test:item) => { $d test };
+                }
+
                 $(mod $topic {
-                    $(#[test]
-                    $(#[$attribute])*
-                    fn $name() {
-                        ::seine_datapath::suite::behaviours::$topic::$name(super::$d backend);
-                    })*
+                    $(behaviour!($name,
+                        #[test]
+                        $(#[$attribute])*
+                        fn $name() {
+                            ::seine_datapath::suite::behaviours::$topic::$name(super::$d backend);
+                        }
+                    );)*
                 })*
             };
         }
@@ -230,7 +273,7 @@ behaviours! {
         the_crc_is_right_after_translation_for_every_length,
         an_association_keeps_a_removed_endpoint_until_it_ends,
         an_empty_service_aborts_the_association,
-        #[ignore = "needs a kernel with SCTP sockets"]
+        #[ignore = "needs a kernel with SCTP sockets; `make test-kernel` runs it"]
         the_kernels_sockets_work_through_a_service,
     }
     service_changes {
@@ -287,5 +330,10 @@ behaviours! {
         a_client_is_served_just_if_a_range_holds_it,
         a_flow_that_is_no_longer_admitted_stops_both_ways_and_a_stream_stays,
         ranges_and_endpoints_change_in_one_step,
+    }
+    tunnels {
+        vxlan_has_its_standard_port_and_header,
+        #[ignore = "needs a kernel with Geneve; `make test-kernel` runs it"]
+        geneve_has_its_standard_port_and_no_options,
     }
 }

@@ -110,7 +110,7 @@ pub fn a_pod_cannot_poison_anothers_neighbour_cache(backend: Backend) {
     let node = &bed.nodes[0];
     let (liar, victim) = (node.pod(), node.pod());
     let (wire, overheard) = (liar.tap(), victim.tap());
-    let not_unicast = || node.counters().drops[&DropReason::NotUnicast];
+    let not_unicast = || node.dropped(DropReason::NotUnicast);
     for family in families() {
         let (gateway, target) = (node.gateway(family), victim.address(family));
         ask(&wire, gateway, target);
@@ -142,7 +142,7 @@ pub fn redirects_router_advertisements_and_multicast_go_nowhere(backend: Backend
     let node = &bed.nodes[0];
     let (sender, other) = (node.pod(), node.pod());
     let (wire, overheard) = (sender.tap(), other.tap());
-    let not_unicast = || node.counters().drops[&DropReason::NotUnicast];
+    let not_unicast = || node.dropped(DropReason::NotUnicast);
     for (family, kinds, groups) in [
         (
             Family::V4,

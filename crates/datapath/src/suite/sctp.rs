@@ -1,15 +1,19 @@
 //! SCTP through a Service. Most of it is made by hand, because many kernels have no SCTP sockets.
 
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 
 use seine_model::Service;
 use socket2::{Protocol, Type};
 
 use super::Backend;
 use super::bed::packet::{Packet, noise};
+use super::bed::wire::Wire;
 use super::bed::{Bed, Plan, Stream, cases, families, service};
 use crate::{ConnectionState, DropReason};
 
+const COOKIE_ECHO: [u8; 4] = [10, 0, 0, 4];
+const COOKIE_ACK: [u8; 4] = [11, 0, 0, 4];
 pub(super) const ABORT: [u8; 4] = [6, 0, 0, 4];
 /// The packet bears the tag of the one that it answers.
 const REFLECTED_ABORT: [u8; 4] = [6, 1, 0, 4];
@@ -17,6 +21,24 @@ const REFLECTED_ABORT: [u8; 4] = [6, 1, 0, 4];
 pub(super) fn init(tag: u32) -> Vec<u8> {
     let rest = [0, 1, 0, 0, 0, 1, 0, 1, 0, 0, 0, 1];
     [&[1, 0, 0, 20], &tag.to_be_bytes()[..], &rest].concat()
+}
+
+pub(super) fn init_ack(tag: u32) -> Vec<u8> {
+    [&[2], &init(tag)[1..]].concat()
+}
+
+/// The whole handshake. The client's packets then bear the tag 7, and the server's 9.
+#[track_caller]
+fn associate(near: &Wire, far: &Wire, [from, dialled, endpoint]: [SocketAddr; 3]) {
+    for (tag, question, answer) in [
+        (0, init(9), init_ack(7)),
+        (7, COOKIE_ECHO.into(), COOKIE_ACK.into()),
+    ] {
+        near.send(&Packet::sctp(from, dialled, tag, &question));
+        assert_eq!(far.receive(), Packet::sctp(from, endpoint, tag, &question));
+        far.send(&Packet::sctp(endpoint, from, 9, &answer));
+        assert_eq!(near.receive(), Packet::sctp(dialled, from, 9, &answer));
+    }
 }
 
 pub(super) fn data(length: usize) -> Vec<u8> {
@@ -36,6 +58,7 @@ pub fn the_crc_is_right_after_translation_for_every_length(backend: Backend) {
         let far = pod.take_over();
         let (from, endpoint) = (client.unused(family), pod.unused(family));
         let dialled = bed.expose(&[endpoint]);
+        associate(&near, &far, [from, dialled, endpoint]);
         for length in (0..70).chain((70..8800).step_by(173)) {
             let chunk = data(length);
             near.send(&Packet::sctp(from, dialled, 7, &chunk));
@@ -59,8 +82,8 @@ pub fn an_association_keeps_a_removed_endpoint_until_it_ends(backend: Backend) {
             pod.unused(family),
         );
         let dialled = bed.expose(&[old]);
-        let endpoint_for = |chunk: &[u8]| {
-            near.send(&Packet::sctp(from, dialled, 7, chunk));
+        let endpoint_for = |tag, chunk: &[u8]| {
+            near.send(&Packet::sctp(from, dialled, tag, chunk));
             far.receive().to()
         };
         let state = || {
@@ -68,16 +91,14 @@ pub fn an_association_keeps_a_removed_endpoint_until_it_ends(backend: Backend) {
             all.find(|found| found.dialled.source == from)
                 .map(|found| found.state)
         };
-        assert_eq!(endpoint_for(&init(9)), old);
-        far.send(&Packet::sctp(old, from, 9, &data(4)));
-        near.receive();
+        associate(&near, &far, [from, dialled, old]);
 
         bed.set_service(dialled, Some(service(&[new])));
-        assert_eq!(endpoint_for(&data(4)), old);
+        assert_eq!(endpoint_for(7, &data(4)), old);
         assert_eq!(state(), Some(ConnectionState::Established));
-        assert_eq!(endpoint_for(&ABORT), old);
+        assert_eq!(endpoint_for(7, &ABORT), old);
         assert_ne!(state(), Some(ConnectionState::Established));
-        assert_eq!(endpoint_for(&init(11)), new);
+        assert_eq!(endpoint_for(0, &init(11)), new);
     }
     bed.assert_no_drops();
 }
@@ -118,7 +139,7 @@ pub fn the_kernels_sockets_work_through_a_service(backend: Backend) {
             let endpoint = pod.unused(family);
             let listener = pod.socket(endpoint, Type::STREAM, Some(Protocol::SCTP));
             listener.listen(8).unwrap();
-            let dial = |to: std::net::SocketAddr| {
+            let dial = |to: SocketAddr| {
                 let from = client.unused(family);
                 let socket = client.socket(from, Type::STREAM, Some(Protocol::SCTP));
                 socket.connect(&to.into()).map(|()| socket)

@@ -156,7 +156,7 @@ pub fn no_connection_fails_while_endpoints_are_replaced_as_fast_as_can_be(backen
             assert_eq!(echo_at_any(&servers, &lasting), 2);
         };
         repeat_during(round, || {
-            for turn in 0..1500 {
+            for turn in 0..backend.times(1500) {
                 let ours = rows(dialled, &endpoints[turn % 3..][..3]);
                 let others = rows(other, &[decoy.address][..turn % 2]);
                 bed.nodes[0].apply(ours.into_iter().chain(others));

@@ -16,14 +16,19 @@ use seine_datapath::{ConnectionLimits, Datapath};
 use seine_ebpf::{Ebpf, Options};
 use seine_host::Host;
 use seine_model::WriteError;
+use seine_model::wiring::Needs;
 
 const BPFFS: &str = "/run/bpf";
 const EBPF: Backend = sized::<4096, 32768>();
 
 const fn sized<const SERVICES: u32, const ENDPOINTS: u32>() -> Backend {
     Backend {
-        open_host: || Ok(Box::new(Host::open()?)),
+        start_daemons: || Box::new(()),
+        open_host: || Ok(Box::new(Host::open(Needs::PLAIN)?)),
         open_datapath: |connections| open(connections, SERVICES, ENDPOINTS, 524_288),
+        differences: &[],
+        slowness: 1,
+        partner: None,
     }
 }
 

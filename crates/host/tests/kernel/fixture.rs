@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use nix::sched::{CloneFlags, setns, unshare};
 use seine_host::{Host, Observer};
+use seine_model::wiring::Needs;
 use seine_model::wiring::{GATEWAY_MAC, GATEWAY_PORT};
 use seine_model::{
     DesiredState, DualStack, Kind, Masquerade, NodeNetwork, Peer, Pod, PodCidr, PodLink, RowKey,
@@ -199,7 +200,7 @@ impl Node {
             egress: None,
         };
         Self {
-            host: netns.run(Host::open).unwrap(),
+            host: netns.run(|| Host::open(Needs::PLAIN)).unwrap(),
             observer: netns.run(Observer::open).unwrap(),
             state: DesiredState {
                 node: Some(row),
@@ -226,7 +227,11 @@ impl Node {
     }
 
     pub fn restart(&mut self) {
-        self.host = self.netns.run(Host::open).unwrap();
+        self.restart_for(Needs::PLAIN);
+    }
+
+    pub fn restart_for(&mut self, needs: Needs) {
+        self.host = self.netns.run(|| Host::open(needs)).unwrap();
     }
 
     #[track_caller]

@@ -1,7 +1,7 @@
 //! The clusters that a benchmark runs on.
 
 use crate::site::{Lock, Site};
-use crate::{Error, Lab, Options, Result, start};
+use crate::{Datapath, Error, Lab, Options, Result, start};
 
 /// The clusters started for this run, which are removed when it ends.
 #[derive(Default)]
@@ -10,12 +10,18 @@ pub struct Borrowed(Vec<Site>);
 impl Borrowed {
     /// The running lab, or else a new one, with Seine on at least this many Nodes. The caller
     /// holds the lock.
-    pub fn lab(&mut self, nodes: u8, progress: impl Fn(&str)) -> Result<Lab> {
+    pub fn lab(
+        &mut self,
+        nodes: u8,
+        datapath: Option<Datapath>,
+        progress: impl Fn(&str),
+    ) -> Result<Lab> {
         let lab = match Lab::open() {
             Err(Error::NotRunning) => {
                 progress("Starting a lab");
                 let options = Options {
                     nodes,
+                    datapath: datapath.unwrap_or(Datapath::Ebpf),
                     ..Options::default()
                 };
                 self.start(Site::Main, &options)?
@@ -23,6 +29,11 @@ impl Borrowed {
             lab => lab?,
         };
         lab.require_seine()?;
+        if datapath.is_some_and(|wanted| wanted != lab.options.datapath) {
+            return Err(Error::Invalid(
+                "the running lab has the other datapath; run `seine-lab down` first".into(),
+            ));
+        }
         if lab.nodes().len() < nodes.into() {
             return Err(Error::Invalid(format!(
                 "the benchmark needs a lab with {nodes} Nodes or more"

@@ -3,6 +3,9 @@
 mod borrowed;
 pub mod datapath;
 pub mod failover;
+mod labelled;
 mod load;
 pub mod policy;
 mod series;
+
+pub use labelled::Labelled;

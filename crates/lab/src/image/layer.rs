@@ -16,25 +16,34 @@ enum Entry {
 
 /// Entries by absolute path. Their folders are implied.
 #[derive(Default)]
-pub struct Layer(BTreeMap<PathBuf, Entry>);
+pub struct Layer {
+    entries: BTreeMap<PathBuf, Entry>,
+    /// The machine's files that were copied.
+    sources: BTreeSet<PathBuf>,
+}
 
 impl Layer {
     pub fn text(&mut self, path: &str, text: &str) {
-        self.0.insert(
-            path.into(),
-            Entry::File {
-                mode: 0o644,
-                content: text.into(),
-            },
-        );
+        self.data(Path::new(path), text.into());
+    }
+
+    pub fn data(&mut self, path: &Path, content: Vec<u8>) {
+        let mode = 0o644;
+        self.entries
+            .insert(path.into(), Entry::File { mode, content });
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = &Path> {
+        self.sources.iter().map(PathBuf::as_path)
     }
 
     pub fn link(&mut self, target: &str, path: String) {
-        self.0.insert(path.into(), Entry::Link(target.into()));
+        self.entries.insert(path.into(), Entry::Link(target.into()));
     }
 
     pub fn copy(&mut self, source: &Path, path: impl Into<PathBuf>) -> Result<()> {
-        self.0.insert(
+        self.sources.insert(source.into());
+        self.entries.insert(
             path.into(),
             Entry::File {
                 mode: 0o755,
@@ -63,7 +72,7 @@ impl Layer {
             ))
         })?;
         for (path, source) in placed {
-            if !self.0.contains_key(&path) {
+            if !self.entries.contains_key(&path) {
                 self.copy(&source, path)?;
             }
         }
@@ -73,7 +82,10 @@ impl Layer {
     pub fn to_tar(&self) -> io::Result<Vec<u8>> {
         let relative = |path: &Path| path.strip_prefix("/").unwrap_or(path).to_owned();
         let mut tar = Builder::new(Vec::new());
-        let parents = self.0.keys().flat_map(|path| path.ancestors().skip(1));
+        let parents = self
+            .entries
+            .keys()
+            .flat_map(|path| path.ancestors().skip(1));
         let dirs: BTreeSet<_> = parents.chain(["/run", "/tmp"].map(Path::new)).collect();
         for dir in dirs.into_iter().filter(|dir| dir.parent().is_some()) {
             let mode = if dir == Path::new("/tmp") {
@@ -87,7 +99,7 @@ impl Layer {
                 io::empty(),
             )?;
         }
-        for (path, entry) in &self.0 {
+        for (path, entry) in &self.entries {
             match entry {
                 Entry::File { mode, content } => {
                     append_file(&mut tar, &relative(path), *mode, content)?

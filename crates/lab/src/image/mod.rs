@@ -5,6 +5,7 @@
 mod archive;
 mod layer;
 mod name;
+mod notices;
 
 use std::env::consts::ARCH;
 use std::path::{Path, PathBuf};
@@ -13,7 +14,7 @@ use serde_json::json;
 
 use self::layer::Layer;
 use self::name::Name;
-use crate::{Error, Result, process, tools};
+use crate::{Datapath, Error, Result, files, process, tools};
 
 /// The image for test Pods: busybox, with a default command that sleeps until SIGTERM.
 pub const TOOLBOX: &str = "lab.local/toolbox:1";
@@ -21,14 +22,21 @@ pub const TOOLBOX: &str = "lab.local/toolbox:1";
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PATH: &str = "PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+const OVS_SCHEMA: &str = "share/openvswitch/vswitch.ovsschema";
+
 /// nft looks protocol names up here.
 const PROTOCOLS: &str = "ip 0\nicmp 1\ntcp 6\nudp 17\nipv6 41\nipv6-icmp 58\nsctp 132\n";
 
-/// Seine's image as an OCI archive, named `name` or else `seine:VERSION`.
+/// Seine's image as an OCI archive, named `name` or else `seine:VERSION`. For Open vSwitch it is
+/// the variant that has the switch too, whose default tag is `VERSION-ovs`.
 ///
 /// `binaries` is as in [`Options`](crate::Options).
-pub fn seine(binaries: Option<&Path>, name: Option<&str>) -> Result<Vec<u8>> {
-    let name = Name::parse(name.unwrap_or("seine"), VERSION)?;
+pub fn seine(datapath: Datapath, binaries: Option<&Path>, name: Option<&str>) -> Result<Vec<u8>> {
+    let tag = match datapath {
+        Datapath::Ebpf => VERSION.into(),
+        Datapath::Ovs => format!("{VERSION}-ovs"),
+    };
+    let name = Name::parse(name.unwrap_or("seine"), &tag)?;
     // The two layers change at different rates, so a registry stores the first one once.
     let (mut system, mut own) = (Layer::default(), Layer::default());
     for program in ["seine", "seine-cni"] {
@@ -54,6 +62,10 @@ pub fn seine(binaries: Option<&Path>, name: Option<&str>) -> Result<Vec<u8>> {
         )?;
     }
     system.text("/etc/protocols", PROTOCOLS);
+    if datapath == Datapath::Ovs {
+        add_open_vswitch(&mut system)?;
+    }
+    notices::add(&mut system)?;
 
     let config = json!({
         "Entrypoint": ["/usr/local/bin/seine"],
@@ -64,6 +76,24 @@ pub fn seine(binaries: Option<&Path>, name: Option<&str>) -> Result<Vec<u8>> {
         },
     });
     archive::write(&name, &config, &[system, own])
+}
+
+fn add_open_vswitch(layer: &mut Layer) -> Result<()> {
+    for program in tools::OPEN_VSWITCH {
+        layer.add_program(&tools::find(program)?, format!("/usr/bin/{program}"))?;
+    }
+    // Beside the programs, wherever they are installed.
+    let server = tools::find("ovsdb-server")?;
+    let prefixes = server
+        .ancestors()
+        .nth(2)
+        .into_iter()
+        .chain([Path::new("/usr")]);
+    let mut schemas = prefixes.map(|prefix| prefix.join(OVS_SCHEMA));
+    let schema = schemas.find(|schema| schema.is_file());
+    let schema = schema.ok_or_else(|| Error::Missing(vec!["vswitch.ovsschema".into()]))?;
+    layer.data(&Path::new("/usr").join(OVS_SCHEMA), files::read(schema)?);
+    Ok(())
 }
 
 fn xtables_extensions() -> Result<PathBuf> {

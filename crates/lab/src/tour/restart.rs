@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 
 use super::echo::{self, PORT, TIMEOUT};
-use crate::component::Components;
+use crate::component::{Component, Components};
 use crate::error::Context;
 use crate::namespace::finish;
 use crate::wait::PATIENCE;
@@ -51,14 +51,14 @@ pub fn under_traffic(lab: &Lab, client: &Pod, peer: &Pod, service: IpAddr) -> Re
 
 fn replace_agent(lab: &Lab, node: Node) -> Result<Duration> {
     let restarts = Components::fetch(lab)?
-        .agent_on(node)
+        .on(Component::Agent, node)
         .map(|agent| agent.restarts);
     let start = Instant::now();
     kill(lab.agent_pid(node)?, Signal::SIGKILL).could_not("kill the agent")?;
     wait_for(
         "the agent to come back",
         PATIENCE,
-        || match Components::fetch(lab)?.agent_on(node) {
+        || match Components::fetch(lab)?.on(Component::Agent, node) {
             Some(agent) if agent.ready && Some(agent.restarts) > restarts => Ok(start.elapsed()),
             _ => Err(Error::Failed("it is not ready".into())),
         },

@@ -9,9 +9,11 @@
 //! | Gateway | | The mark, in the lower 32 bits |
 //! | Tunnel | The outer source's [`name`] | The network identifier in the first byte, then the outer destination's name |
 
+pub mod adapter;
+
 use std::net::IpAddr;
 
-use seine_model::wiring::{GATEWAY_MAC, PORT_MAC};
+use seine_model::wiring::{AGENT_DUCT, DUCTS, GATEWAY_MAC, Needs, PORT_MAC};
 use seine_model::{Family, MacAddr};
 use sha2::{Digest, Sha256};
 
@@ -42,12 +44,33 @@ pub fn name(address: IpAddr) -> u64 {
     }
 }
 
+pub fn mac_number(MacAddr([a, b, c, d, e, f]): MacAddr) -> u64 {
+    u64::from_be_bytes([0, 0, a, b, c, d, e, f])
+}
+
 pub fn set_mac(field: Field, mac: MacAddr) -> Action {
-    let [a, b, c, d, e, f] = mac.0;
-    Action::set(field, u64::from_be_bytes([0, 0, a, b, c, d, e, f]))
+    Action::set(field, mac_number(mac))
 }
 
 impl DatapathType {
+    /// What the host must be opened with.
+    pub fn needs(self) -> Needs {
+        match self {
+            Self::System => Needs {
+                tunnel_device: false,
+                offloads: true,
+                answers_neighbours: false,
+                ducts: &[AGENT_DUCT],
+            },
+            Self::Netdev => Needs {
+                tunnel_device: true,
+                offloads: false,
+                answers_neighbours: false,
+                ducts: &DUCTS,
+            },
+        }
+    }
+
     /// A packet from the gateway has these bits of its mark so.
     pub(crate) fn marked(self, value: u32, mask: u32) -> Match {
         match self {
@@ -95,7 +118,7 @@ impl DatapathType {
     pub(crate) fn for_tunnel(self, destination: IpAddr, vni: u32) -> Vec<Action> {
         match self {
             Self::System => vec![
-                set_mac(Field::EthSource, PORT_MAC),
+                set_mac(Field::EthSource, GATEWAY_MAC),
                 set_mac(Field::EthDestination, GATEWAY_MAC),
                 Action::set(Field::PacketMark, 0_u8),
                 Action::set(Field::TunnelId, vni),

@@ -18,8 +18,8 @@ pub enum Action {
     Pop(Bits),
     Resubmit(Table),
     Output(Port),
-    /// To the port whose number these bits hold.
-    OutputTo(Bits),
+    /// To the port that it came by.
+    OutputBack,
     Group(GroupId),
     /// Runs the actions on a copy of the packet and its registers.
     Clone(Vec<Action>),
@@ -32,6 +32,8 @@ pub enum Action {
         clause: u8,
         of: u8,
     },
+    /// Fills these bits from a hash of the addresses and ports.
+    Hash(Bits),
     Meter(u32),
     /// Does nothing. Read back, it may have zeros at its end.
     Note(Vec<u8>),
@@ -127,7 +129,15 @@ pub enum Nat {
     Recorded,
     /// The port changes only after a clash. The unspecified address stands for the packet's own.
     Source(IpAddr),
+    /// The same, to a port in this range.
+    SourceWithin(IpAddr, Ports),
     Destination(SocketAddr),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ports {
+    pub first: u16,
+    pub last: u16,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -170,11 +180,15 @@ impl fmt::Display for Action {
                 write!(f, "->{}", bits.field)
             }
             Self::Copy { from, to } => write!(f, "move:{from}->{to}"),
+            Self::Hash(to) => {
+                let values = 1_u32 << to.width;
+                write!(f, "multipath(symmetric_l3l4,0,modulo_n,{values},0,{to})")
+            }
             Self::Push(bits) => write!(f, "push:{bits}"),
             Self::Pop(bits) => write!(f, "pop:{bits}"),
             Self::Resubmit(table) => write!(f, "resubmit(,{})", table.0),
             Self::Output(port) => write!(f, "output:{}", port.0),
-            Self::OutputTo(bits) => write!(f, "output:{bits}"),
+            Self::OutputBack => f.write_str("in_port"),
             Self::Group(id) => write!(f, "group:{}", id.0),
             Self::Clone(actions) => {
                 f.write_str("clone(")?;
@@ -203,6 +217,9 @@ impl fmt::Display for Conntrack {
             None => {}
             Some(Nat::Recorded) => f.write_str(",nat")?,
             Some(Nat::Source(address)) => write!(f, ",nat(src={address})")?,
+            Some(Nat::SourceWithin(address, Ports { first, last })) => {
+                write!(f, ",nat(src={}-{last})", SocketAddr::new(address, first))?;
+            }
             Some(Nat::Destination(endpoint)) => write!(f, ",nat(dst={endpoint})")?,
         }
         if !self.writes.is_empty() {

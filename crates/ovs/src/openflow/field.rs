@@ -214,6 +214,11 @@ impl Bits {
         (u128::MAX >> (128 - self.width)) << self.offset
     }
 
+    /// What these bits are in a value of their whole field.
+    pub const fn read(self, whole: u128) -> u128 {
+        (whole & self.mask()) >> self.offset
+    }
+
     /// `value` where these bits are in their field.
     pub const fn place(self, value: u128) -> u128 {
         (value << self.offset) & self.mask()

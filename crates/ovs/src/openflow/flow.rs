@@ -84,11 +84,14 @@ impl Match {
     }
 
     pub fn ip(family: Family) -> Self {
-        let ethertype = match family {
-            Family::V4 => 0x0800_u16,
+        Self::any().is(Field::EthType, Self::ethertype(family))
+    }
+
+    pub const fn ethertype(family: Family) -> u16 {
+        match family {
+            Family::V4 => 0x0800,
             Family::V6 => 0x86dd,
-        };
-        Self::any().is(Field::EthType, ethertype)
+        }
     }
 
     pub fn transport(family: Family, protocol: Protocol) -> Self {

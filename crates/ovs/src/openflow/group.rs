@@ -37,12 +37,8 @@ impl fmt::Display for Group {
         write!(f, "group_id={},type=select,selection_method=", self.id.0)?;
         match self.selection {
             Selection::InDatapath { seed } => {
-                // The upper half asks for the symmetric hash, where the datapath has it.
-                write!(
-                    f,
-                    "dp_hash,selection_method_param={}",
-                    1 << 32 | u64::from(seed)
-                )?;
+                // Not the symmetric hash, which is the default: it leaves UDP's ports out.
+                write!(f, "dp_hash,selection_method_param={seed}")?;
             }
             Selection::InDaemon { seed } => write!(
                 f,

@@ -7,7 +7,7 @@ mod field;
 mod flow;
 mod group;
 
-pub use self::action::{Action, Conntrack, Learn, Nat, Spec, Zone};
+pub use self::action::{Action, Conntrack, Learn, Nat, Ports, Spec, Zone};
 pub use self::field::{Bits, Field, number_of};
 pub use self::flow::{CtState, Flow, Match, Port, Table};
 pub use self::group::{Bucket, Group, GroupId, Selection};

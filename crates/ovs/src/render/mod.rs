@@ -13,6 +13,10 @@ use std::collections::BTreeMap;
 
 use seine_model::{DesiredState, Failure, Kind, PodLink, RowKey};
 
+use self::exits::Exits;
+use self::forwarding::Forwarding;
+use self::policy::{Numbers, Policy};
+use self::services::Services;
 use crate::DatapathType;
 use crate::openflow::{Flow, Group, Port};
 
@@ -83,7 +87,7 @@ pub struct Rendered {
 
 /// Renders one kind of row. All that a kind's renderers return from one call is one bundle.
 ///
-/// A renderer never rolls back. After a bundle has failed, the next call is [`Self::render_all`].
+/// A renderer never rolls back. The parts of a bundle that has failed go with the next of their kind.
 pub trait Renderer: Send {
     /// Tells of each part with a memo that an earlier agent left, before any other call. A renderer
     /// passes over owners that are not its own, and memos that it cannot read.
@@ -94,4 +98,49 @@ pub trait Renderer: Send {
 
     /// Every part. Those of the kind that no renderer lists are leftovers.
     fn render_all(&mut self, site: Site<'_>) -> Rendered;
+}
+
+/// Those of every kind.
+pub struct Renderers {
+    pub numbers: Numbers,
+    pub policy: Policy,
+    pub exits: Exits,
+    pub services: Services,
+}
+
+impl Renderers {
+    pub fn new(most_policy_flows: usize) -> Self {
+        let numbers = Numbers::default();
+        Self {
+            policy: Policy::new(most_policy_flows, numbers.clone()),
+            numbers,
+            exits: Exits::default(),
+            services: Services::default(),
+        }
+    }
+
+    pub fn adopt(&mut self, owner: Owner, memo: &[u8]) {
+        self.policy.adopt(owner, memo);
+        self.exits.adopt(owner, memo);
+        self.services.adopt(owner, memo);
+    }
+
+    /// These rows of `kind`, or all.
+    pub fn render(&mut self, site: Site<'_>, kind: Kind, rows: Option<&[RowKey]>) -> Rendered {
+        let renderers: &mut [&mut dyn Renderer] = match kind {
+            Kind::Policy => &mut [&mut self.policy, &mut self.exits],
+            Kind::Service => &mut [&mut self.services],
+            _ => &mut [&mut Forwarding(kind)],
+        };
+        let mut all = Rendered::default();
+        for renderer in renderers {
+            let rendered = match rows {
+                Some(rows) => renderer.render(site, rows),
+                None => renderer.render_all(site),
+            };
+            all.parts.extend(rendered.parts);
+            all.failures.extend(rendered.failures);
+        }
+        all
+    }
 }

@@ -1,8 +1,93 @@
-//! The way to the agent's port, and back.
+//! The copies that the switch sends the agent, and the answers that come back.
+//!
+//! They cross a port, not the OpenFlow connection, so the datapath caches and meters them without
+//! `ovs-vswitchd`. A copy's hardware addresses say what it is for.
+//!
+//! | | `eth_src` | `eth_dst` |
+//! |---|---|---|
+//! | To log | The [`Errand`], then the subject | The rule's number, then the server's port |
+//! | To refuse | The errand | The client's link, which the answer carries too |
+//! | To advertise | The errand, then the subject | |
 
-use crate::DatapathType;
-use crate::openflow::Flow;
+use seine_model::Family;
 
-pub fn fixed(_datapath: DatapathType) -> Vec<Flow> {
-    Vec::new()
+use super::forwarding::{arrives_by, is, on};
+use crate::openflow::{Action, Bits, Field, Flow, Match, Table};
+use crate::pipeline::{Answer, port, reg, table};
+
+/// Meters a copy and sends it. `clone` cannot hold a meter itself.
+const SEND: Table = Table(102);
+
+pub const ERRAND: Bits = Field::EthSource.bits(40, 8);
+pub const SUBJECT: Bits = Field::EthSource.bits(0, reg::SUBJECT.width);
+pub const SERVER_PORT: Bits = Field::EthDestination.bits(0, 16);
+pub const RULE: Bits = Field::EthDestination.bits(16, reg::RULE.width);
+pub const CLIENT_LINK: Bits = Field::EthDestination.bits(0, reg::CLIENT_LINK.width);
+
+pub const LOG_METER: u32 = 1;
+pub const ANSWER_METER: u32 = 2;
+
+/// Each is the first byte of a local unicast address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Errand {
+    Log = 0x12,
+    Refuse = 0x22,
+    Prohibit = 0x32,
+    Advertise = 0x42,
+    AdvertiseRouter = 0x52,
+}
+
+impl Errand {
+    pub const ALL: [Self; 5] = [
+        Self::Log,
+        Self::Refuse,
+        Self::Prohibit,
+        Self::Advertise,
+        Self::AdvertiseRouter,
+    ];
+}
+
+/// Sends the agent a copy, after these changes to it.
+pub fn send(errand: Errand, changes: impl IntoIterator<Item = Action>) -> Action {
+    let mut actions = vec![
+        Action::set(ERRAND, errand as u8),
+        Action::copy(reg::SUBJECT, SUBJECT),
+        Action::set(Field::EthDestination, 0_u8),
+    ];
+    actions.extend(changes);
+    actions.push(SEND.call());
+    Action::Clone(actions)
+}
+
+/// The flows that depend on no row. They are written with the Node's.
+pub fn fixed() -> Vec<Flow> {
+    let answered = [
+        Action::copy(CLIENT_LINK, reg::CLIENT_LINK),
+        table::RETURN.call(),
+    ];
+    let metered = |meter| [Action::Meter(meter), Action::Output(port::AGENT)];
+    let mut flows = vec![
+        SEND.flow(100, is(ERRAND, Errand::Log as u8), metered(LOG_METER)),
+        SEND.flow(0, Match::any(), metered(ANSWER_METER)),
+        table::ENTRY.flow(300, arrives_by(port::AGENT), answered),
+        table::LOG.flow(200, on(reg::REPLY), []),
+    ];
+    flows.extend(Family::ALL.map(|family| {
+        let judged = [
+            Action::copy(reg::RULE, RULE),
+            Action::copy(reg::SERVER_PORT, SERVER_PORT),
+            Action::copy(reg::ADDRESS.address(family), Field::Source(family)),
+            Action::copy(reg::SERVER.address(family), Field::Destination(family)),
+        ];
+        table::LOG.flow(100, Match::ip(family), [send(Errand::Log, judged)])
+    }));
+    let answers = [
+        (Answer::Refuse, Errand::Refuse),
+        (Answer::Prohibit, Errand::Prohibit),
+    ];
+    flows.extend(answers.map(|(answer, errand)| {
+        let copy = send(errand, [Action::copy(reg::CLIENT_LINK, CLIENT_LINK)]);
+        table::ANSWER.flow(100, is(reg::ANSWER, answer), [copy])
+    }));
+    flows
 }

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill};
-use seine_e2e::{Cluster, Server, Setup, Suite, eventually, repeating};
+use seine_e2e::{AWAY, Cluster, HOME, Server, Setup, Suite, eventually, repeating};
+use seine_lab::Datapath::Ovs;
 use serde_json::json;
 
 use super::link::{self, Asker};
 use super::objects::Pods;
 use super::pool::{Egress, Pool, on};
-use super::sources::{comes_to_leave_from, leaves_from};
+use super::sources::{comes_to_leave_from, leaves_from, never_leaking};
 use super::{THIRD, settings};
 use crate::ports::ways::without_loss_any_way_in;
 
@@ -24,6 +25,29 @@ pub fn register(suite: &mut Suite) {
         &[Setup::Egress],
         rolling_and_killing_the_agents_moves_nothing_and_loses_nothing,
     );
+    suite
+        .alone(&[Setup::Egress], killing_the_switches_shows_no_other_source)
+        .only_on(Ovs);
+}
+
+fn killing_the_switches_shows_no_other_source(cluster: &Cluster) -> Result<()> {
+    let (server, pods) = (
+        Server::start(&cluster.outside)?,
+        [&cluster.client, &cluster.far],
+    );
+    Pool::during(cluster, on(&[HOME]), |pool| {
+        let egress = pool.egress(Pods::All)?;
+        egress.settles_all_on(HOME)?;
+        let leave = |pod| comes_to_leave_from(pod, &server.addresses, &egress.addresses);
+        pods.into_iter().try_for_each(leave)?;
+        never_leaking(cluster, &pods, &egress.addresses, || {
+            for node in [HOME, AWAY] {
+                cluster.switch(node).kill()?;
+                pods.into_iter().try_for_each(leave)?;
+            }
+            Ok(())
+        })
+    })
 }
 
 fn a_starting_agent_removes_only_the_pool_addresses_of_deleted_egresses(

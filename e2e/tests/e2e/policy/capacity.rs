@@ -1,16 +1,20 @@
-//! Rules that outgrow `ebpf.maxPolicyEntries` fail closed, and only for their own Pods.
+//! Rules that outgrow the datapath's limit fail closed, and only for their own Pods.
 
 use anyhow::{Result, ensure};
 use seine_e2e::Setup::Tuned;
 use seine_e2e::matrix::Port::Tcp;
 use seine_e2e::matrix::{Outcome, Path};
 use seine_e2e::{Cluster, Grid, HOME, Object, Sentry, Suite, eventually};
+use seine_lab::Datapath;
 
 use super::yaml::{antrea_policy, group};
 
 /// The tests of `failOpen` share the upgrade. It must not open a Pod whose rules do not fit.
-pub const SMALL_AND_FAILING_OPEN: &[&str] =
-    &["ebpf.maxPolicyEntries=64", "networkPolicy.failOpen=true"];
+pub const SMALL_AND_FAILING_OPEN: &[&str] = &[
+    "ebpf.maxPolicyEntries=64",
+    "ovs.maxPolicyFlows=64",
+    "networkPolicy.failOpen=true",
+];
 const FEW: u16 = 2;
 const TOO_MANY: u16 = 100;
 
@@ -48,13 +52,17 @@ fn bystanders<'a>(grid: &'a Grid, denied: [(&str, &str); 2]) -> Result<Sentry<'a
 }
 
 fn fails_on_both_nodes(grid: &Grid, policy: &Object, direction: &str) -> Result<()> {
+    let limit = match grid.cluster.datapath() {
+        Datapath::Ebpf => "ebpf.maxPolicyEntries is 64",
+        Datapath::Ovs => "ovs.maxPolicyFlows is 64",
+    };
     eventually("the policy to fail", || {
         let status = grid.cluster.get(&policy.to_string())?["status"].take();
         let causes = [
             "NetworkPolicyRealizationFailedOnNode",
             "2 Nodes failed",
             &format!("{direction} rules do not fit"),
-            "ebpf.maxPolicyEntries is 64",
+            limit,
         ];
         let explained = causes
             .iter()

@@ -24,9 +24,9 @@ use seine_model::{
 };
 
 pub use self::namespace::Namespace;
-pub use self::node::{Node, Pod, rows};
+pub use self::node::{Node, Pod, next_events, rows};
 pub use self::stack::{Server, Stack, Stream, accept_at_any, echo_at_any, read_datagram};
-pub use self::wait::{eventually, repeat_during};
+pub use self::wait::{eventually, in_parallel, patience, repeat_during, slowdown, stretched};
 use super::Backend;
 use crate::ConnectionLimits;
 
@@ -37,6 +37,7 @@ pub struct Plan {
     pub nodes: u8,
     /// The family that carries the tunnel, or `None` for no tunnel.
     pub tunnel: Option<Family>,
+    pub tunnel_kind: TunnelKind,
     pub tunnel_checksum: bool,
     pub underlay_mtu: u32,
     pub masquerade: bool,
@@ -51,6 +52,11 @@ impl Default for Plan {
         Self {
             nodes: 2,
             tunnel: Some(Family::V4),
+            tunnel_kind: match env::var("SEINE_TEST_TUNNEL").as_deref() {
+                Ok("vxlan") | Err(_) => TunnelKind::Vxlan,
+                Ok("geneve") => TunnelKind::Geneve,
+                Ok(other) => panic!("SEINE_TEST_TUNNEL is {other:?}, and not vxlan or geneve"),
+            },
             tunnel_checksum: false,
             underlay_mtu: 1500,
             masquerade: true,
@@ -94,26 +100,27 @@ impl Bed {
     }
 
     pub fn with(backend: Backend, plan: Plan) -> Self {
+        let backends = [backend, backend.second()];
         let bridge = Namespace::new();
         bridge.ip("link add bridge0 up type bridge mcast_snooping 0");
         let outside = plug(&bridge, Namespace::new(), OUTSIDE, plan);
-        let node = |number| {
+        let node = |(number, &backend)| {
             let stack = plug(&bridge, Namespace::with_own_mounts(), 10 + number, plan);
             let [v4, v6] = Family::ALL.map(|family| outside.address(family));
             stack.ip(&format!(
                 "route add default via {v4}\nroute add ::/0 via {v6}"
             ));
             let network = network(number, stack.addresses, plan);
-            Node::new(stack, network)
+            Node::new(stack, network, backend)
         };
         let bed = Self {
-            nodes: (1..=plan.nodes).map(node).collect(),
+            nodes: in_parallel((1..=plan.nodes).zip(backends.iter().cycle()), node),
             outside,
             plan,
             cluster_ips_made: AtomicU16::default(),
             _bridge: bridge,
         };
-        for node in &bed.nodes {
+        in_parallel(&bed.nodes, |node| {
             let mut state = DesiredState {
                 node: Some(node.network.clone()),
                 ..DesiredState::default()
@@ -123,9 +130,9 @@ impl Bed {
                     state.update(update);
                 }
             }
-            node.open(backend, plan.limits, &state).unwrap();
+            node.open(node.backend, plan.limits, &state).unwrap();
             node.sync(&Kind::ALL);
-        }
+        });
         bed
     }
 
@@ -166,13 +173,13 @@ impl Bed {
 
     /// For every protocol, on every Node.
     pub fn set_service(&self, address: SocketAddr, service: Option<Service>) {
-        for node in &self.nodes {
+        in_parallel(&self.nodes, |node| {
             node.apply(
                 Protocol::ALL.map(|protocol| {
                     Update::Service(Frontend { address, protocol }, service.clone())
                 }),
             );
-        }
+        });
     }
 
     /// The two ways to dial an endpoint: as it is, and through a new Service.
@@ -278,11 +285,7 @@ fn cable(
 }
 
 fn network(number: u8, addresses: DualStack<IpAddr>, plan: Plan) -> NodeNetwork {
-    let kind = match env::var("SEINE_TEST_TUNNEL").as_deref() {
-        Ok("vxlan") | Err(_) => TunnelKind::Vxlan,
-        Ok("geneve") => TunnelKind::Geneve,
-        Ok(other) => panic!("SEINE_TEST_TUNNEL is {other:?}, and not vxlan or geneve"),
-    };
+    let kind = plan.tunnel_kind;
     let cidrs = [
         format!("10.244.{number}.0/24"),
         format!("fd5e:244:{number}::/64"),

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use seine_model::policy::{PolicyRows, Selection, Subject};
 use seine_model::{
@@ -15,14 +15,18 @@ use seine_model::{
 
 use super::namespace::Namespace;
 use super::stack::Stack;
-use super::wait::comes_true;
-use crate::suite::Backend;
-use crate::{Connection, ConnectionLimits, Counters, Datapath, DropReason, Events};
+use super::wait::{comes_true, eventually};
+use crate::suite::{Backend, Daemons};
+use crate::{Connection, ConnectionLimits, Counters, Datapath, DropReason, Event, Events, Judged};
 
 pub struct Node {
-    stack: Stack,
     pub network: NodeNetwork,
+    /// The one that its daemons belong to.
+    pub backend: Backend,
+    // These three end in this order.
     agent: Mutex<Option<Agent>>,
+    daemons: Mutex<Daemons>,
+    stack: Stack,
     pods_made: AtomicU8,
     drops_seen: Mutex<BTreeMap<DropReason, u64>>,
 }
@@ -55,14 +59,28 @@ impl Deref for Pod {
 }
 
 impl Node {
-    pub(super) fn new(stack: Stack, network: NodeNetwork) -> Self {
+    pub(super) fn new(stack: Stack, network: NodeNetwork, backend: Backend) -> Self {
         Self {
+            daemons: Mutex::new(stack.run(backend.start_daemons)),
             stack,
             network,
+            backend,
             agent: Mutex::default(),
             pods_made: AtomicU8::default(),
             drops_seen: Mutex::default(),
         }
+    }
+
+    /// Runs `work` in the Node's namespaces, on the `D` that [`Backend::start_daemons`] returned.
+    pub fn with_daemons<D: 'static, T: Send>(&self, work: impl FnOnce(&mut D) -> T + Send) -> T {
+        self.run(|| {
+            let mut daemons = self.daemons.lock().unwrap();
+            work(
+                daemons
+                    .downcast_mut()
+                    .expect("the daemons are of another type"),
+            )
+        })
     }
 
     pub fn gateway(&self, family: Family) -> IpAddr {
@@ -212,6 +230,11 @@ impl Node {
             .unwrap()
     }
 
+    /// Since the Node started.
+    pub fn dropped(&self, reason: DropReason) -> u64 {
+        self.counters().drops.get(&reason).copied().unwrap_or(0)
+    }
+
     /// Those that no assertion has accounted for. Every Pod's kernel sends some multicast when it
     /// likes, so that is left out.
     pub fn new_drops(&self) -> BTreeMap<DropReason, u64> {
@@ -238,6 +261,17 @@ impl Node {
             *seen.entry(reason).or_default() += count;
         }
     }
+}
+
+/// Waits for at least one.
+#[track_caller]
+pub fn next_events(events: &mut dyn Events) -> Vec<Judged> {
+    let mut found = Vec::new();
+    eventually("an event is there", || {
+        found = events.receive(Duration::from_millis(100)).unwrap();
+        !found.is_empty()
+    });
+    found.into_iter().map(|Event::Logged(it)| it).collect()
 }
 
 /// The updates that build `state`.

@@ -225,6 +225,16 @@ impl Packet {
     }
 }
 
+/// Where an IP packet's payload starts in its datagram, and whether it ends that.
+pub(super) fn place_of_fragment(ip: &[u8]) -> (usize, bool) {
+    let word = |at: usize| usize::from(u16::from_be_bytes([ip[at], ip[at + 1]]));
+    match (ip[0] >> 4, ip[6]) {
+        (4, _) => (8 * (word(6) & 0x1fff), word(6) & 0x2000 == 0),
+        (_, IPV6_FRAGMENT) => (word(42) & !7, word(42) & 1 == 0),
+        _ => (0, true),
+    }
+}
+
 pub fn octets(address: IpAddr) -> Vec<u8> {
     match address {
         IpAddr::V4(address) => address.octets().into(),

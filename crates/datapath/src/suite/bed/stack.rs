@@ -13,7 +13,7 @@ use socket2::{Domain, Protocol, SockRef, Socket, Type};
 
 use super::namespace::Namespace;
 use super::packet::{icmp_protocol, noise};
-use super::wait::{PATIENCE, first_readable};
+use super::wait::{first_readable, patience};
 
 pub struct Stack {
     namespace: Namespace,
@@ -53,8 +53,8 @@ impl Stack {
         let socket = self.run(|| Socket::new(domain, kind, protocol)).unwrap();
         // With port 0, this would let the kernel give two sockets one port.
         socket.set_reuse_address(local.port() != 0).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        socket.set_write_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(patience())).unwrap();
+        socket.set_write_timeout(Some(patience())).unwrap();
         socket.bind(&local.into()).unwrap();
         socket
     }
@@ -79,7 +79,7 @@ impl Stack {
 
     pub fn dial_from(&self, from: SocketAddr, to: SocketAddr) -> io::Result<TcpStream> {
         let socket = self.socket(from, Type::STREAM, None);
-        socket.connect_timeout(&to.into(), PATIENCE)?;
+        socket.connect_timeout(&to.into(), patience())?;
         Ok(socket.into())
     }
 
@@ -222,7 +222,7 @@ impl Server {
 #[track_caller]
 pub fn accept_at_any(servers: &[Server], client: TcpStream) -> (usize, Stream) {
     let listeners = servers.iter().map(|server| server.tcp.as_fd());
-    let index = first_readable(listeners, PATIENCE).expect("no connection arrived");
+    let index = first_readable(listeners, patience()).expect("no connection arrived");
     let (server, _) = servers[index].tcp.accept().unwrap();
     let stream = Stream { client, server };
     stream.talk();
@@ -234,7 +234,7 @@ pub fn accept_at_any(servers: &[Server], client: TcpStream) -> (usize, Stream) {
 pub fn echo_at_any(servers: &[Server], client: &UdpSocket) -> usize {
     client.send(b"anyone").unwrap();
     let sockets = servers.iter().map(|server| server.udp.as_fd());
-    let index = first_readable(sockets, PATIENCE).expect("no datagram arrived");
+    let index = first_readable(sockets, patience()).expect("no datagram arrived");
     servers[index].send_back(client, b"anyone");
     index
 }

@@ -1,5 +1,6 @@
 //! A Pod's `eth0`, or a Node's gateway, as frames: what the switch is given, and what it gives back.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
@@ -10,9 +11,9 @@ use seine_model::MacAddr;
 use seine_model::wiring::{DEFAULT_GATEWAY, GATEWAY_MAC, PORT_MAC};
 use socket2::{Domain, Socket, Type};
 
-use super::packet::Packet;
+use super::packet::{Packet, place_of_fragment};
 use super::stack::Stack;
-use super::wait::{PATIENCE, first_readable};
+use super::wait::{first_readable, patience};
 
 pub const ETHERTYPE_IPV4: u16 = 0x0800;
 pub const ETHERTYPE_ARP: u16 = 0x0806;
@@ -63,7 +64,7 @@ impl Stack {
                 (&socket).read_exact(&mut [0]).unwrap();
             }
             setsockopt(&socket, sockopt::RcvBufForce, &(16 << 20)).unwrap();
-            socket.set_read_timeout(Some(PATIENCE)).unwrap();
+            socket.set_read_timeout(Some(patience())).unwrap();
             let mac = MacAddr(link.addr().unwrap());
             Wire {
                 socket,
@@ -151,6 +152,39 @@ impl Wire {
         loop {
             if let Some(packet) = self.read().and_then(traffic) {
                 return packet;
+            }
+        }
+    }
+
+    /// Skips all that comes before `marker`.
+    #[track_caller]
+    pub fn receive_until(&self, marker: &Packet) {
+        let marker = marker.bytes();
+        while self.receive_frame(ethertype_of(&marker)) != marker {}
+    }
+
+    /// The next datagram, from fragments of any size and order. Nothing may come between them.
+    #[track_caller]
+    pub fn receive_reassembled(&self) -> Packet {
+        let (mut parts, mut length) = (BTreeMap::new(), None);
+        loop {
+            let Some(frame) = self.read() else { continue };
+            let Some(part) = traffic(frame.clone()) else {
+                continue;
+            };
+            let (offset, is_last) = place_of_fragment(&frame.1);
+            if is_last {
+                length = Some(offset + part.payload.len());
+            }
+            assert_eq!(parts.insert(offset, part), None, "a fragment came twice");
+            let payload = Vec::from_iter(parts.values().flat_map(|it| it.payload.clone()));
+            if Some(payload.len()) == length {
+                let header = |it: &Packet| (it.source, it.destination, it.protocol);
+                assert!(parts.values().all(|it| header(it) == header(&parts[&0])));
+                return Packet {
+                    payload,
+                    ..parts[&0]
+                };
             }
         }
     }

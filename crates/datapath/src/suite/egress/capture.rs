@@ -2,7 +2,6 @@
 
 use std::io::ErrorKind;
 use std::net::IpAddr;
-use std::time::Duration;
 
 use seine_model::policy::Action::{Allow, Drop, Reject};
 use seine_model::policy::Direction::{Egress, Ingress};
@@ -15,7 +14,7 @@ use crate::suite::Backend;
 use crate::suite::bed::egress::held;
 use crate::suite::bed::packet::{Packet, noise};
 use crate::suite::bed::policy::rule;
-use crate::suite::bed::{Bed, Plan, address_commands, cases, families, underlay};
+use crate::suite::bed::{Bed, Plan, address_commands, cases, families, next_events, underlay};
 
 pub fn a_pod_leaves_from_its_egress_ip_whichever_node_holds_it(backend: Backend) {
     let bed = Bed::with(backend, Plan::with_egress(2));
@@ -212,7 +211,7 @@ pub fn policy_judges_a_captured_connection_first_and_once(backend: Backend) {
                 counts.map(|it| (it.connections, it.packets)),
                 [(1, 4), (0, 0)]
             );
-            assert_eq!(events.receive(Duration::ZERO).unwrap().len(), 1);
+            assert_eq!(next_events(&mut *events).len(), 1);
 
             govern(&[rule(Egress, Drop)]);
             socket.send(b"denied").unwrap();

@@ -109,7 +109,7 @@ pub fn only_tcp_that_was_opened_with_no_egress_keeps_its_way(backend: Backend) {
                 .tap()
                 .send(&Packet::tcp(from, server.address, SYN, 1, 0));
             eventually("the SYN is dropped", || {
-                node.counters().drops[&DropReason::NoEgressOwner] > 0
+                node.dropped(DropReason::NoEgressOwner) > 0
                     && node
                         .connections()
                         .iter()

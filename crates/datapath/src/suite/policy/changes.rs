@@ -6,10 +6,12 @@ use seine_model::policy::Action::{Allow, Drop};
 use seine_model::policy::Direction::{Egress, Ingress};
 use seine_model::{DesiredState, Family, Kind};
 
-use super::{Make, ack, datagram, echo_types, icmp, init, portless, syn, syn_ack};
+use super::{
+    Make, ack, ack_back, datagram, echo_types, icmp, init, init_ack, portless, syn, syn_ack,
+};
 use crate::DropReason;
 use crate::suite::Backend;
-use crate::suite::bed::packet::{ACK, Packet, SYN};
+use crate::suite::bed::packet::{Packet, SYN};
 use crate::suite::bed::policy::{default_deny, denial, rule, rule_for};
 use crate::suite::bed::{Bed, Node, Plan, Pod, families, repeat_during};
 
@@ -22,11 +24,11 @@ pub fn an_answered_connection_stays_but_carries_no_new_one(backend: Backend) {
         path.passes(syn);
         path.passes_back(syn_ack);
         path.passes(init);
-        path.passes_back(heartbeat);
+        path.passes_back(init_ack);
         path.govern(&[Ingress, Egress].map(default_deny));
         let talk = || {
             path.passes(ack);
-            path.passes_back(|from, to| Packet::tcp(from, to, ACK, 501, 101));
+            path.passes_back(ack_back);
             path.passes(heartbeat);
             path.passes_back(heartbeat);
         };
@@ -61,6 +63,7 @@ pub fn an_unanswered_connection_ends_whichever_end_sends_next(backend: Backend) 
             resent.denies(init);
             // The server may dial the client, but this must not pass for that.
             answered.denies_back(syn_ack);
+            answered.denies_back(init_ack);
             answered.denies_back(heartbeat);
         }
         answered.denies(heartbeat);
@@ -198,7 +201,7 @@ fn probe_during(bed: &Bed, action: impl FnOnce([&Pod; 3]) + Send) {
 pub fn no_packet_is_judged_by_half_of_an_update(backend: Backend) {
     let bed = Bed::with(backend, Plan::one_node());
     probe_during(&bed, |pods| {
-        (1..600).for_each(|step| reshuffle(&bed.nodes[0], pods, step));
+        (1..backend.times(600) as u64).for_each(|step| reshuffle(&bed.nodes[0], pods, step));
     });
 }
 

@@ -11,9 +11,9 @@ use seine_model::policy::{Log, Rank, Rule};
 use super::{ack, datagram, echo_types, icmp, syn, syn_ack};
 use crate::suite::bed::packet::Packet;
 use crate::suite::bed::policy::{default_deny, rule};
-use crate::suite::bed::{Bed, Plan, eventually, limits};
+use crate::suite::bed::{Bed, Plan, eventually, limits, next_events};
 use crate::suite::{Backend, LOG_RATE};
-use crate::{Ends, Event, Events, Judged, RuleCounts};
+use crate::{Ends, Judged, RuleCounts};
 
 fn counts(connections: u64, packets: &[Packet]) -> RuleCounts {
     RuleCounts {
@@ -28,11 +28,6 @@ fn logged(rule: Rule) -> Rule {
         log: Some(Log::default()),
         ..rule
     }
-}
-
-fn take(events: &mut dyn Events) -> Vec<Judged> {
-    let events = events.receive(Duration::ZERO).unwrap();
-    events.into_iter().map(|Event::Logged(e)| e).collect()
 }
 
 pub fn each_rule_counts_exactly_what_it_decides(backend: Backend) {
@@ -97,11 +92,7 @@ pub fn a_logged_rule_reports_each_connection_or_attempt_once(backend: Backend) {
     Bed::new(backend).each_path(|path| {
         let (mut events, start) = (path.node.events(), SystemTime::now());
         let mut expect = |rule: &Rule, packet: Packet, ends| {
-            let mut found = Vec::new();
-            eventually("the event is there", || {
-                found.extend(take(&mut *events));
-                !found.is_empty()
-            });
+            let found = next_events(&mut *events);
             let slack = Duration::from_secs(1);
             assert!((start - slack..SystemTime::now() + slack).contains(&found[0].at));
             let expected = Judged {
@@ -164,8 +155,13 @@ pub fn the_log_limit_loses_events_and_no_connection(backend: Backend) {
         }
         node.counters().events_lost > 5 * rate
     });
-    let received = take(&mut *events).len() as u64;
-    assert_eq!(received + node.counters().events_lost, opened);
+    let (mut received, mut lost) = (0, 0);
+    eventually("each event is received or lost", || {
+        received += events.receive(Duration::ZERO).unwrap().len() as u64;
+        lost = node.counters().events_lost;
+        received + lost >= opened
+    });
+    assert_eq!(received + lost, opened);
     let most = rate * (2 + start.elapsed().as_secs() + 1);
     assert!((2 * rate..=most).contains(&received), "{received}");
     bed.assert_no_drops();

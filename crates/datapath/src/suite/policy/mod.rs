@@ -30,12 +30,22 @@ pub(super) fn ack(from: SocketAddr, to: SocketAddr) -> Packet {
     Packet::tcp(from, to, ACK, 101, 501)
 }
 
+/// The server's.
+pub(super) fn ack_back(from: SocketAddr, to: SocketAddr) -> Packet {
+    Packet::tcp(from, to, ACK, 501, 101)
+}
+
 pub(super) fn datagram(from: SocketAddr, to: SocketAddr) -> Packet {
     Packet::udp(from, to, b"datagram")
 }
 
 pub(super) fn init(from: SocketAddr, to: SocketAddr) -> Packet {
     Packet::sctp(from, to, 0, &sctp::init(7))
+}
+
+/// Both ends have one tag.
+pub(super) fn init_ack(from: SocketAddr, to: SocketAddr) -> Packet {
+    Packet::sctp(from, to, 7, &sctp::init_ack(7))
 }
 
 /// Of a protocol without ports.

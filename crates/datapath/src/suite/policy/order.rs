@@ -12,7 +12,7 @@ use crate::DropReason;
 use crate::suite::Backend;
 use crate::suite::bed::packet::{Packet, noise};
 use crate::suite::bed::policy::{default_deny, denial, join, port, rule, rule_for};
-use crate::suite::bed::{Bed, Plan, families, service};
+use crate::suite::bed::{Bed, Plan, eventually, families, service};
 
 pub fn only_what_is_allowed_passes_and_a_denial_takes_no_slot(backend: Backend) {
     Bed::new(backend).each_path(|path| {
@@ -85,13 +85,15 @@ pub fn affinity_holds_no_client_to_an_endpoint_that_it_may_not_use(backend: Back
                 ..service(&endpoints)
             };
             bed.set_service(dialled, Some(sticky));
-            for _ in 0..100 {
+            eventually("it finds the one that it may use", || {
                 near.send(&datagram(client.unused(family), dialled));
+                !far.drain().is_empty()
+            });
+            // And keeps that.
+            for from in [(); 10].map(|()| client.unused(family)) {
+                near.send(&datagram(from, dialled));
+                far.receive_until(&datagram(from, allowed));
             }
-            // Once it has found the one that it may use, it keeps that.
-            let last = client.unused(family);
-            near.send(&datagram(last, dialled));
-            while far.receive() != datagram(last, allowed) {}
         }
     }
 }
@@ -116,13 +118,9 @@ pub fn no_fragment_of_a_denied_datagram_arrives(backend: Backend) {
             order.iter().for_each(|at| path.near.send_ip(&bad[*at]));
             // An allowed datagram with the same id takes none of them along.
             good.iter().for_each(|fragment| path.near.send_ip(fragment));
-            path.near.send(&datagram(allowed.from, path.dialled));
-            let marker = datagram(allowed.from, path.endpoint);
-            let mut arrived = 0;
-            while path.far.receive() != marker {
-                arrived += 1;
-            }
-            assert_eq!(arrived, good.len());
+            let whole = Packet::udp(allowed.from, path.endpoint, &noise(3000));
+            assert!(path.far.receive_reassembled() == whole);
+            allowed.passes(datagram);
 
             // Those that were held are counted only when their place is reused.
             let orphans = path

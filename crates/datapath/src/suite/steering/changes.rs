@@ -14,7 +14,7 @@ use crate::Table;
 use crate::suite::Backend;
 use crate::suite::bed::steering::{admitting, local, on_node};
 use crate::suite::bed::{Plan, families, repeat_during};
-use crate::suite::policy::ack;
+use crate::suite::policy::{ack, ack_back};
 
 /// An established TCP connection.
 struct Held<'a> {
@@ -37,7 +37,8 @@ impl<'a> Held<'a> {
         let Self { call, end, seen } = *self;
         call.send(&ack(call.from, call.dialled));
         assert_eq!(end.wire.receive(), ack(seen, end.address));
-        call.hears(end, seen);
+        end.wire.send(&ack_back(end.address, seen));
+        assert_eq!(call.wire.receive(), ack_back(call.dialled, call.from));
     }
 }
 

@@ -19,8 +19,7 @@ use super::bed::packet::Packet;
 use super::bed::steering::alias_of;
 use super::bed::wire::Wire;
 use super::bed::{Bed, Node, Plan, Pod, Stack};
-use super::policy::{datagram, init, syn, syn_ack};
-use super::sctp;
+use super::policy::{datagram, init, init_ack, syn, syn_ack};
 use crate::DropReason;
 
 /// The first Node's switch, with no kernel behind its gateway or in the Pods.
@@ -179,7 +178,7 @@ impl Call<'_> {
         match self.protocol {
             Protocol::Tcp => syn_ack(from, to),
             Protocol::Udp => datagram(from, to),
-            Protocol::Sctp => Packet::sctp(from, to, 7, &sctp::data(8)),
+            Protocol::Sctp => init_ack(from, to),
         }
     }
 

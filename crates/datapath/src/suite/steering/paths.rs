@@ -10,7 +10,6 @@ use crate::DropReason;
 use crate::suite::Backend;
 use crate::suite::bed::packet::{ACK, Packet, RST, noise};
 use crate::suite::bed::steering::{alias_of, local};
-use crate::suite::bed::wire::Wire;
 use crate::suite::bed::{Plan, families, service, underlay};
 use crate::suite::icmp_errors::assert_error_about;
 use crate::suite::policy::ack;
@@ -219,18 +218,6 @@ fn each_flow(stage: &Stage, mut test: impl FnMut(Call<'_>, End<'_>, SocketAddr, 
     }
 }
 
-/// The fragments must all come, in any order, with these addresses and the datagram's bytes.
-#[track_caller]
-fn assert_reassembles(wire: &Wire, expected: &Packet, id: u16) {
-    let parse = |bytes: &Vec<u8>| Packet::parse(bytes);
-    let mut missing = Vec::from_iter(expected.fragments(id, 1200).iter().map(parse));
-    while !missing.is_empty() {
-        let fragment = wire.receive();
-        let index = missing.iter().position(|wanted| *wanted == fragment);
-        missing.swap_remove(index.expect("a fragment is not one of the datagram's"));
-    }
-}
-
 pub fn errors_and_fragments_follow_a_steered_flow_both_ways(backend: Backend) {
     let stage = Stage::new(backend, Plan::default());
     each_flow(&stage, |call, end, seen, family| {
@@ -264,7 +251,8 @@ pub fn errors_and_fragments_follow_a_steered_flow_both_ways(backend: Backend) {
                     fragments.reverse();
                 }
                 fragments.iter().for_each(|bytes| sender.send_ip(bytes));
-                assert_reassembles(receiver, &Packet::udp(received.0, received.1, &data), id);
+                let whole = Packet::udp(received.0, received.1, &data);
+                assert!(receiver.receive_reassembled() == whole);
             }
         }
     });

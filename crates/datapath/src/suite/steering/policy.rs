@@ -1,7 +1,6 @@
 //! Policy and affinity for a Service with several frontends, and for clients from the gateway.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use seine_model::policy::Action::{Allow, Drop, Reject};
 use seine_model::policy::Direction::{Egress, Ingress};
@@ -10,11 +9,10 @@ use seine_model::{Affinity, Frontend, Outside, Protocol, Service, WhenEmpty};
 
 use super::{Call, Client, Place, Stage};
 use crate::DropReason::{EgressPolicy, IngressPolicy};
-use crate::Event;
 use crate::suite::Backend;
 use crate::suite::bed::policy::{default_deny, join, rule, rule_for};
 use crate::suite::bed::steering::{local, on_node};
-use crate::suite::bed::{Plan, families, service};
+use crate::suite::bed::{Plan, families, next_events, service};
 
 const GATEWAY: u64 = 1;
 const OUTSIDER: u64 = 2;
@@ -77,8 +75,8 @@ pub fn ingress_rules_judge_an_outside_client_by_the_address_that_the_pod_sees(ba
         call.is_dropped(IngressPolicy);
         let reset = call.wire.receive();
         assert_eq!((reset.from(), reset.to()), (call.dialled, call.from));
-        let logged = events.receive(Duration::ZERO).unwrap();
-        let ends = logged.iter().map(|Event::Logged(it)| it.ends);
+        let logged = next_events(&mut *events);
+        let ends = logged.iter().map(|it| it.ends);
         let ends = Vec::from_iter(ends.map(|ends| (ends.source.ip(), ends.destination)));
         assert_eq!(ends, [(gateway, here.address)]);
     }

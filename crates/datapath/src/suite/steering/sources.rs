@@ -165,7 +165,7 @@ pub fn ranges_and_endpoints_change_in_one_step(backend: Backend) {
         }
     };
     repeat_during(round, || {
-        for row in rows.iter().cycle().take(100) {
+        for row in rows.iter().cycle().take(backend.times(100)) {
             stage.node().publish(frontend, Some(row.clone()));
         }
     });

@@ -11,12 +11,15 @@ use std::time::Duration;
 
 pub use self::report::Report;
 use self::report::{Carrier, Route, Samples};
+use super::Labelled;
 use super::borrowed::Borrowed;
 use super::load::{Ends, Measure};
 use crate::site::{Lock, Site};
 use crate::wait::PATIENCE;
 use crate::workload::{PodSpec, Workload};
-use crate::{Error, IpFamily, KubeProxy, Lab, Namespace, Network, Options, Result, wait_for};
+use crate::{
+    Datapath, Error, IpFamily, KubeProxy, Lab, Namespace, Network, Options, Result, wait_for,
+};
 
 /// Many short turns, because a machine's speed wanders from one second to the next.
 const ROUNDS: usize = 35;
@@ -26,11 +29,11 @@ const POD_PORT: u16 = 5001;
 const SERVICE_PORT: u16 = 5002;
 
 /// Measures the running lab, or else one that it starts and removes.
-pub fn run(progress: impl Fn(&str) + Sync) -> Result<Report> {
+pub fn run(datapath: Option<Datapath>, progress: impl Fn(&str) + Sync) -> Result<Labelled<Report>> {
     let mut borrowed = Borrowed::default();
     let (lab, reference) = {
         let _lock = Lock::take()?;
-        let lab = borrowed.lab(2, &progress)?;
+        let lab = borrowed.lab(2, datapath, &progress)?;
         progress("Starting the reference network beside the lab");
         // An interrupted run leaves one.
         Site::Peer.destroy()?;
@@ -78,7 +81,7 @@ pub fn run(progress: impl Fn(&str) + Sync) -> Result<Report> {
         // Neither network always goes first.
         paths.reverse();
     }
-    Ok(samples.report(SLICE))
+    Labelled::new(&lab, samples.report(SLICE))
 }
 
 struct Path {

@@ -9,12 +9,13 @@ use std::thread;
 use std::time::Duration;
 
 pub use self::report::Report;
+use super::Labelled;
 use super::borrowed::Borrowed;
 use crate::egress::{self, Egresses, Probe};
 use crate::interrupt::Deferred;
 use crate::site::Lock;
 use crate::workload::{PodSpec, Workload};
-use crate::{Error, Host, Result, chart};
+use crate::{Datapath, Error, Host, Result, chart};
 
 const NODES: u8 = 3;
 const CUTS: u32 = 20;
@@ -23,12 +24,16 @@ const STAGGER: Duration = Duration::from_secs(1);
 
 /// Measures the running lab, or else one that it starts and removes. Then it keeps every core busy
 /// for `saturation`, unless that is zero.
-pub fn run(saturation: Duration, progress: impl Fn(&str)) -> Result<Report> {
+pub fn run(
+    datapath: Option<Datapath>,
+    saturation: Duration,
+    progress: impl Fn(&str),
+) -> Result<Labelled<Report>> {
     let _signals = Deferred::begin()?;
     let mut borrowed = Borrowed::default();
     let lab = {
         let _lock = Lock::take()?;
-        borrowed.lab(NODES, &progress)?
+        borrowed.lab(NODES, datapath, &progress)?
     };
     if let Some(why) = egress::ruled_out(&lab, &chart::installed_values(&lab)?) {
         return Err(Error::Invalid(format!(
@@ -69,5 +74,5 @@ pub fn run(saturation: Duration, progress: impl Fn(&str)) -> Result<Report> {
         saturated = Some(saturation::measure(&egresses, &mut probe, saturation)?);
         sources.append(&mut probe.sources);
     }
-    Ok(Report::new(egress_ip, &failovers, sources, saturated))
+    Labelled::new(&lab, Report::new(egress_ip, &failovers, sources, saturated))
 }

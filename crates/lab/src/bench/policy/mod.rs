@@ -8,19 +8,20 @@ mod scale;
 mod writer;
 
 pub use self::report::Report;
+use super::Labelled;
 use super::borrowed::Borrowed;
 use crate::site::Lock;
 use crate::workload::Workload;
-use crate::{Error, Result, chart};
+use crate::{Datapath, Error, Result, chart};
 
 const NODES: u8 = 3;
 
 /// Measures the running lab, or else one that it starts and removes.
-pub fn run(progress: impl Fn(&str)) -> Result<Report> {
+pub fn run(datapath: Option<Datapath>, progress: impl Fn(&str)) -> Result<Labelled<Report>> {
     let mut borrowed = Borrowed::default();
     let lab = {
         let _lock = Lock::take()?;
-        borrowed.lab(NODES, &progress)?
+        borrowed.lab(NODES, datapath, &progress)?
     };
     if !chart::has_policies(&chart::installed_values(&lab)?) {
         return Err(Error::Invalid(
@@ -31,5 +32,5 @@ pub fn run(progress: impl Fn(&str)) -> Result<Report> {
     progress("Timing writes until they are Realized");
     let delays = latency::measure(&lab, &workload)?;
     let rates = scale::measure(&lab, &workload, &progress)?;
-    Ok(Report::new(&delays, &rates))
+    Labelled::new(&lab, Report::new(&delays, &rates))
 }

@@ -1,17 +1,112 @@
 //! The Node's, the peers', the Egress and the Pods' rows.
 
-use seine_model::RowKey;
+mod commit;
+mod delivery;
+mod egress;
+mod entry;
+mod judging;
+mod layout;
+mod peer;
+mod pod;
+mod sctp;
+mod tracking;
 
-use crate::render::{Rendered, Renderer, Site};
+use seine_model::{Family, Kind, NodeNetwork, RowKey};
 
-pub struct Forwarding(pub seine_model::Kind);
+pub use self::entry::{LINK_LOCAL_V6, arrives_by, drop_priority, from};
+pub use self::layout::{EXITS, HOLDER, NO_HOLDER, TO_GATEWAY};
+pub use self::tracking::FRAGMENT;
+use crate::DatapathType;
+use crate::openflow::{Bits, Flow, Match, Table};
+use crate::pipeline::{reg, table};
+use crate::render::{Owner, Rendered, Renderer, Site, neighbours, policy, services, trap};
+
+pub struct Forwarding(pub Kind);
 
 impl Renderer for Forwarding {
-    fn render(&mut self, _site: Site<'_>, _rows: &[RowKey]) -> Rendered {
-        Rendered::default()
+    fn render(&mut self, site: Site<'_>, rows: &[RowKey]) -> Rendered {
+        let part = |row: &RowKey| {
+            (
+                Owner::Row(*row),
+                of_row(site, *row).map(FromIterator::from_iter),
+            )
+        };
+        Rendered {
+            parts: rows.iter().map(part).collect(),
+            failures: Vec::new(),
+        }
     }
 
-    fn render_all(&mut self, _site: Site<'_>) -> Rendered {
-        Rendered::default()
+    fn render_all(&mut self, site: Site<'_>) -> Rendered {
+        let state = site.state;
+        let rows: Vec<_> = match self.0 {
+            Kind::Node => vec![RowKey::Node],
+            Kind::Peer => state.peers.keys().copied().map(RowKey::Peer).collect(),
+            Kind::Egress => (state.egress_ips.keys().copied().map(RowKey::EgressIp))
+                .chain(state.exemptions.iter().copied().map(RowKey::Exemption))
+                .collect(),
+            Kind::Pod => state.pods.keys().copied().map(RowKey::Pod).collect(),
+            Kind::Policy | Kind::Service | Kind::LocalPort => Vec::new(),
+        };
+        self.render(site, &rows)
     }
+}
+
+fn of_row(site: Site<'_>, row: RowKey) -> Option<Vec<Flow>> {
+    let Site {
+        state, datapath, ..
+    } = site;
+    Some(match row {
+        RowKey::Node => of_node(datapath, state.node.as_ref()?),
+        RowKey::Peer(cidr) => peer::flows(datapath, cidr, state.peers.get(&cidr)?.address),
+        RowKey::EgressIp(it) => egress::of_address(datapath, it, state.egress_ips.get(&it)?),
+        RowKey::Exemption(net) => vec![egress::exempt(*state.exemptions.get(&net)?)],
+        RowKey::Pod(link) => {
+            let (pod, port) = (state.pods.get(&link)?, *site.ports.get(&link)?);
+            let addresses = pod.addresses.iter();
+            let own = addresses.flat_map(|address| pod::flows(link, port, address));
+            own.chain(neighbours::of_pod(link, pod, port)).collect()
+        }
+        _ => return None,
+    })
+}
+
+/// With every flow that depends on no row. Until they are in, the switch drops all.
+fn of_node(datapath: DatapathType, node: &NodeNetwork) -> Vec<Flow> {
+    let families = Family::ALL
+        .into_iter()
+        .filter(|_| datapath == DatapathType::Netdev);
+    [
+        entry::flows(datapath, node),
+        tracking::flows(node),
+        judging::flows(datapath, node),
+        delivery::flows(datapath, node),
+        egress::of_node(datapath, node),
+        commit::flows(datapath, node),
+        families.flat_map(|it| sctp::flows(it, node)).collect(),
+        neighbours::of_node(node),
+        services::fixed(datapath),
+        policy::fixed(),
+        trap::fixed(),
+    ]
+    .concat()
+}
+
+pub fn is(bits: impl Into<Bits>, value: impl Into<u128>) -> Match {
+    Match::any().is(bits, value)
+}
+
+pub fn on(flag: Bits) -> Match {
+    is(flag, true)
+}
+
+/// Has a table drop what a subroutine has blamed.
+fn gate(at: Table) -> [Flow; reg::REASON.width as usize] {
+    std::array::from_fn(|bit| {
+        at.flow(
+            1000,
+            on(reg::REASON.bits(bit as u8, 1)),
+            [table::DROP.call()],
+        )
+    })
 }

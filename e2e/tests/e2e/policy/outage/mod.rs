@@ -4,6 +4,7 @@
 mod agents;
 mod controllers;
 mod reboot;
+mod switch;
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -23,6 +24,7 @@ pub fn register(suite: &mut Suite) {
     agents::register(suite);
     controllers::register(suite);
     reboot::register(suite);
+    switch::register(suite);
 }
 
 /// `$x` hears only `$y`, and `$z` dials only `$y`. Both allow by selector, so a loss of members

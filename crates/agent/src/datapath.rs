@@ -1,0 +1,98 @@
+//! Opens the datapath that the config chooses. Nothing else in the agent names one.
+
+use std::fs;
+use std::path::Path;
+
+use seine_api::config::{AgentConfig, DatapathConfig, OvsDatapathType};
+use seine_datapath::{ConnectionLimits, Datapath};
+use seine_ovs::DatapathType;
+use seine_ovs::daemon::RunDir;
+
+use crate::Error;
+
+const BPFFS: &str = "/sys/fs/bpf";
+/// Names the datapath that has the Node's links. Like them, it lasts until a reboot.
+const CLAIM: &str = "/run/seine/datapath";
+
+pub fn open(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error> {
+    let wanted = name(&config.datapath);
+    check_claim(Path::new(CLAIM), wanted)?;
+    let datapath = open_unclaimed(config)?;
+    fs::write(CLAIM, wanted).map_err(|source| Error::DatapathClaim {
+        path: CLAIM.into(),
+        source,
+    })?;
+    Ok(datapath)
+}
+
+fn name(datapath: &DatapathConfig) -> &'static str {
+    match datapath {
+        DatapathConfig::Ebpf(_) => "datapath: ebpf",
+        DatapathConfig::Ovs(ovs) => match ovs.datapath_type {
+            OvsDatapathType::System => "datapath: ovs with ovsDatapathType: system",
+            OvsDatapathType::Netdev => "datapath: ovs with ovsDatapathType: netdev",
+        },
+    }
+}
+
+/// Two datapaths on one link would each forward by their own policy, one of them out of date.
+fn check_claim(path: &Path, wanted: &'static str) -> Result<(), Error> {
+    match fs::read_to_string(path) {
+        Ok(running) if !running.is_empty() && running != wanted => {
+            Err(Error::OtherDatapath { running, wanted })
+        }
+        _ => Ok(()),
+    }
+}
+
+fn open_unclaimed(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error> {
+    let log_rate = config.policy.log_rate;
+    Ok(match &config.datapath {
+        DatapathConfig::Ebpf(ebpf) => Box::new(seine_ebpf::Ebpf::open(&seine_ebpf::Options {
+            bpffs: BPFFS.into(),
+            connections: ConnectionLimits {
+                capacity: ebpf.max_connections,
+                tcp_idle: ebpf.tcp_idle_timeout,
+                udp_idle: ebpf.udp_idle_timeout,
+            },
+            max_services: ebpf.max_services,
+            max_endpoints: ebpf.max_endpoints,
+            max_policy_entries: ebpf.max_policy_entries,
+            log_rate,
+        })?),
+        DatapathConfig::Ovs(ovs) => Box::new(seine_ovs::Ovs::open(seine_ovs::Options {
+            run_dir: RunDir::new(&ovs.run_dir),
+            bridge: ovs.bridge.as_str().into(),
+            datapath: match ovs.datapath_type {
+                OvsDatapathType::System => DatapathType::System,
+                OvsDatapathType::Netdev => DatapathType::Netdev,
+            },
+            connections: ConnectionLimits {
+                capacity: ovs.max_connections,
+                tcp_idle: ovs.tcp_idle_timeout,
+                udp_idle: ovs.udp_idle_timeout,
+            },
+            max_policy_flows: ovs.max_policy_flows,
+            log_rate,
+        })?),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_keeps_its_datapath_until_it_reboots() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("datapath");
+        check_claim(&path, "datapath: ebpf").unwrap();
+        fs::write(&path, "datapath: ebpf").unwrap();
+        check_claim(&path, "datapath: ebpf").unwrap();
+        let error = check_claim(&path, "datapath: ovs").unwrap_err().to_string();
+        assert!(
+            error.contains("datapath: ebpf") && error.contains("reboot"),
+            "{error}"
+        );
+    }
+}

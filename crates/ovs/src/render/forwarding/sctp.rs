@@ -1,0 +1,254 @@
+//! SCTP on the userspace datapath, whose connection tracker does not read its ports.
+//!
+//! There an association is two learned flows, and flows translate it. No flow can see a chunk, so an
+//! association ends only by falling silent. That is why each packet is judged, also once it is settled.
+
+use std::net::IpAddr;
+
+use seine_datapath::DropReason;
+use seine_model::{Family, Kind, NodeNetwork, Protocol};
+
+use super::layout::{CHOOSE_SOURCE, COMMIT, FORGET, LEARNED, OUTPUT, REVIEWED, TRACK};
+use super::on;
+use super::tracking::{FRAGMENT, masks};
+use crate::install::Cookie;
+use crate::openflow::{Action, Bits, Field, Flow, Learn, Match, Spec, Table};
+use crate::pipeline::{Link, Source, drop_as, reg, table};
+use crate::render::policy::LOAD_PORT;
+
+/// Subroutine, of learned flows: loads an association and sets [`LEARNED`]. It translates a reply.
+const ASSOCIATIONS: Table = Table(50);
+const LOOKED_UP: Table = Table(51);
+/// Subroutine: puts the source that the server sees in [`reg::ADDRESS`] and [`reg::CLIENT_PORT`].
+const SEEN: Table = Table(52);
+/// Learns both flows, and translates the packet.
+const LEARN: Table = Table(53);
+
+/// The bits of the mark from [`reg::TRANSLATED`] to [`reg::CAPTURED`].
+const TRAITS: Bits = reg::MARK.bits(reg::TRANSLATED.offset, 5);
+
+const SOURCE_PORT: Bits = Field::SourcePort(Protocol::Sctp).all();
+const DESTINATION_PORT: Bits = Field::DestinationPort(Protocol::Sctp).all();
+
+/// Seven of SCTP's usual heartbeats.
+const IDLE_SECONDS: u16 = 210;
+const MOST_FLOWS: u32 = 16_384;
+
+pub fn flows(family: Family, node: &NodeNetwork) -> Vec<Flow> {
+    let mut flows = look_up(family);
+    flows.extend(commit(family, node));
+    flows
+}
+
+fn sctp(family: Family) -> Match {
+    Match::transport(family, Protocol::Sctp)
+}
+
+fn look_up(family: Family) -> Vec<Flow> {
+    let (source, destination) = (Field::Source(family), Field::Destination(family));
+    let describe = || {
+        [
+            Action::set(reg::PROTOCOL, Protocol::Sctp.number()),
+            Action::copy(destination, reg::ADDRESS.address(family)),
+            Action::copy(destination, reg::SERVER.address(family)),
+            Action::copy(DESTINATION_PORT, reg::DIALLED_PORT),
+            Action::copy(DESTINATION_PORT, reg::SERVER_PORT),
+        ]
+        .into_iter()
+    };
+    let fresh = || [Action::set(reg::FRESH, true), table::SERVICES.call()];
+    let review = [
+        Action::set(REVIEWED, true),
+        Action::set(reg::SOURCE, Source::Kept),
+        table::SERVICES.call(),
+    ];
+    let again = [Action::set(TRAITS, 0_u8), Action::set(REVIEWED, false)];
+    let forward = || sctp(family).is(reg::REPLY, false);
+    let reply = || sctp(family).and(on(reg::REPLY));
+    let unsettled = forward().and(on(LEARNED)).is(reg::SETTLED, false);
+    let as_learned = sctp(family).and(on(LEARNED)).is(reg::FRESH, false);
+    let client = |from| [Action::copy(from, reg::ADDRESS.address(family))];
+    let client_port = |from| [Action::copy(from, reg::CLIENT_PORT)];
+    let recall = [ASSOCIATIONS.call(), LOOKED_UP.call()];
+    let fragment = sctp(family).and(on(FRAGMENT));
+    vec![
+        TRACK.flow(310, fragment, drop_as(DropReason::Unsupported)),
+        TRACK.flow(300, sctp(family), describe().chain(recall)),
+        LOOKED_UP.flow(200, unsettled, review),
+        LOOKED_UP.flow(100, on(LEARNED), [table::SERVICES.call()]),
+        LOOKED_UP.flow(50, on(reg::REPLY_ONLY), drop_as(DropReason::NoConnection)),
+        LOOKED_UP.flow(0, Match::any(), fresh()),
+        FORGET.flow(300, sctp(family), describe().chain(again).chain(fresh())),
+        table::LOAD_CLIENT.flow(300, forward(), client(source)),
+        table::LOAD_CLIENT.flow(300, reply(), client(destination)),
+        LOAD_PORT.flow(400, forward(), client_port(SOURCE_PORT)),
+        LOAD_PORT.flow(400, reply(), client_port(DESTINATION_PORT)),
+        CHOOSE_SOURCE.flow(500, as_learned.is(REVIEWED, false), []),
+    ]
+}
+
+fn commit(family: Family, node: &NodeNetwork) -> Vec<Flow> {
+    let sent = Tuple::of_packet(family);
+    let kept = [
+        Action::copy(sent.source, reg::ADDRESS.address(family)),
+        Action::copy(SOURCE_PORT, reg::CLIENT_PORT),
+    ];
+    let settle = [
+        Action::set(reg::SETTLED, true),
+        learn_forward(family, sent.turned()),
+        OUTPUT.call(),
+    ];
+    let mut flows = vec![
+        COMMIT.flow(520, sctp(family).and(on(reg::RELATED)), [OUTPUT.call()]),
+        COMMIT.flow(510, sctp(family).and(on(reg::REPLY)), settle),
+        COMMIT.flow(500, sctp(family), [SEEN.call(), LEARN.call()]),
+        SEEN.flow(50, sctp(family), kept),
+    ];
+    flows.extend(masks(family, node).map(|(source, address, _)| {
+        SEEN.flow(100, sctp(family).is(reg::SOURCE, source), mask(address))
+    }));
+    let seen = Tuple::in_registers(family);
+    let translate = seen.fields().into_iter().zip(sent.fields());
+    let translate = translate.map(|(from, to)| Action::copy(from, to));
+    flows.extend([true, false].map(|to_pod| {
+        let learn = [learn_forward(family, sent), learn_reply(family, to_pod)];
+        let actions = learn.into_iter().chain(translate.clone());
+        let server = sctp(family).is(Link::pod_bit(reg::SERVER_LINK), to_pod);
+        LEARN.flow(100, server, actions.chain([OUTPUT.call()]))
+    }));
+    flows
+}
+
+/// The port is a hash between 16,384 and 32,767. Of two associations with one endpoint that get the
+/// same, the later takes the other's replies.
+fn mask(address: IpAddr) -> [Action; 3] {
+    [
+        Action::set_address(reg::ADDRESS, address),
+        Action::set(reg::CLIENT_PORT, 1_u16 << 14),
+        Action::Hash(reg::CLIENT_PORT.bits(0, 14)),
+    ]
+}
+
+#[derive(Clone, Copy)]
+struct Tuple {
+    source: Bits,
+    source_port: Bits,
+    destination: Bits,
+    destination_port: Bits,
+}
+
+impl Tuple {
+    fn of_packet(family: Family) -> Self {
+        Self {
+            source: Field::Source(family).all(),
+            source_port: SOURCE_PORT,
+            destination: Field::Destination(family).all(),
+            destination_port: DESTINATION_PORT,
+        }
+    }
+
+    /// As the server sees it.
+    fn in_registers(family: Family) -> Self {
+        Self {
+            source: reg::ADDRESS.address(family),
+            source_port: reg::CLIENT_PORT,
+            destination: reg::SERVER.address(family),
+            destination_port: reg::SERVER_PORT,
+        }
+    }
+
+    fn turned(self) -> Self {
+        Self {
+            source: self.destination,
+            source_port: self.destination_port,
+            destination: self.source,
+            destination_port: self.source_port,
+        }
+    }
+
+    fn fields(self) -> [Bits; 4] {
+        [
+            self.source,
+            self.source_port,
+            self.destination,
+            self.destination_port,
+        ]
+    }
+}
+
+fn keep(bits: Bits) -> Spec {
+    let (from, to) = (bits, bits);
+    Spec::Load { from, to }
+}
+
+/// `dialled` says where the client's side is to be read.
+fn learn_forward(family: Family, dialled: Tuple) -> Action {
+    let (from, to) = (reg::CLIENT_LINK, reg::CLIENT_LINK);
+    learn(
+        family,
+        100,
+        dialled,
+        [Spec::Match { from, to }, keep(TRAITS)],
+    )
+}
+
+fn learn_reply(family: Family, from_pod: bool) -> Action {
+    let sent = Tuple::of_packet(family);
+    let sender = match from_pod {
+        true => Spec::Match {
+            from: reg::SERVER_LINK,
+            to: reg::CLIENT_LINK,
+        },
+        false => Spec::MatchValue(Link::pod_bit(reg::CLIENT_LINK), 0),
+    };
+    let by_exit = Spec::Match {
+        from: reg::CAPTURED,
+        to: reg::REPLY_ONLY,
+    };
+    let loads = [
+        (sent.destination, reg::ADDRESS.address(family)),
+        (sent.destination_port, reg::DIALLED_PORT),
+    ];
+    let loads = (loads.into_iter()).chain(sent.fields().into_iter().zip(sent.turned().fields()));
+    let specs = [
+        sender,
+        by_exit,
+        keep(reg::MARK),
+        Spec::LoadValue(reg::REPLY, 1),
+    ];
+    let specs = (specs.into_iter()).chain(loads.map(|(from, to)| Spec::Load { from, to }));
+    learn(family, 50, Tuple::in_registers(family).turned(), specs)
+}
+
+fn learn(
+    family: Family,
+    priority: u16,
+    key: Tuple,
+    more: impl IntoIterator<Item = Spec>,
+) -> Action {
+    let mut specs = vec![
+        Spec::MatchValue(Field::EthType.all(), Match::ethertype(family).into()),
+        Spec::MatchValue(Field::IpProtocol.all(), Protocol::Sctp.number().into()),
+    ];
+    let key = key
+        .fields()
+        .into_iter()
+        .zip(Tuple::of_packet(family).fields());
+    specs.extend(key.map(|(from, to)| Spec::Match { from, to }));
+    specs.extend(more);
+    specs.extend([
+        keep(reg::SERVER.address(family)),
+        keep(reg::SERVER_PORT),
+        Spec::LoadValue(LEARNED, 1),
+    ]);
+    Action::Learn(Box::new(Learn {
+        table: ASSOCIATIONS,
+        priority,
+        cookie: Cookie::of(Kind::Node, "SCTP associations").0,
+        idle_timeout: IDLE_SECONDS,
+        hard_timeout: 0,
+        limit: Some(MOST_FLOWS),
+        delete_learned: true,
+        specs,
+    }))
+}
