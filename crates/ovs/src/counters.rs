@@ -24,11 +24,11 @@ impl Ovs {
         let read = |table| switch.flows(Selection::Table(table));
 
         let dropped = read(table::DROP)?;
-        let drops = REASONS.into_iter().filter_map(|reason| {
-            let flow = dropped
+        let drops = REASONS.into_iter().map(|reason| {
+            let flows = dropped
                 .iter()
-                .find(|it| it.priority == drop_priority(reason))?;
-            Some((reason, flow.packets))
+                .filter(|it| it.priority == drop_priority(reason));
+            (reason, flows.map(|flow| flow.packets).sum())
         });
 
         let counting = [read(table::OPENED)?, read(table::CARRIED)?].concat();

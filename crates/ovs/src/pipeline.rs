@@ -37,6 +37,8 @@ pub mod zone {
     pub const GATEWAY: Zone = Zone(NUMBERS[1]);
     /// The same for the turnaround address.
     pub const TURNAROUND: Zone = Zone(NUMBERS[2]);
+    /// Has no entries. On the userspace datapath, fragments wait in it.
+    pub const FRAGMENTS: Zone = Zone(26_003);
 }
 
 /// Those that more than one renderer knows. The others are in the renderers, within these numbers:

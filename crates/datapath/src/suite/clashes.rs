@@ -6,6 +6,7 @@ use socket2::Type;
 
 use super::Backend;
 use super::bed::{Bed, Node, Pod, Server, cases, eventually, families, read_datagram};
+use crate::suite::Difference;
 
 /// From one source port, by UDP and by TCP: all at once, then one after the other.
 fn dial_each_from_one_port(client: &Pod, from: SocketAddr, ways: &[SocketAddr], server: &Server) {
@@ -112,7 +113,9 @@ pub fn a_connection_that_the_node_translated_returns_by_the_gateway(backend: Bac
         client.connect(proxied, &server).transfer(1 << 20);
 
         let [direct, ours] = bed.ways_to(server.address);
-        for ways in [[proxied, direct, ours], [direct, ours, proxied]] {
+        for mut ways in [vec![proxied, direct, ours], vec![direct, ours, proxied]] {
+            // What the Node has translated looks just like the direct connection.
+            ways.retain(|way| *way != direct || !backend.has(Difference::OneConnectionPerTuple));
             dial_each_from_one_port(&client, client.unused(family), &ways, &server);
         }
     }

@@ -9,6 +9,7 @@ use super::bed::packet::{Packet, noise};
 use super::bed::wire::Wire;
 use super::bed::{Bed, Plan, addresses_of, cases, eventually, families, read_datagram};
 use crate::DropReason;
+use crate::suite::Difference;
 
 #[derive(Clone, Copy, Debug)]
 enum Order {
@@ -27,6 +28,14 @@ fn send(wire: &Wire, packet: &Packet, id: u16, order: Order) {
     fragments.iter().for_each(|fragment| wire.send_ip(fragment));
 }
 
+/// Of a datagram that is to pass in fragments of 1,200 bytes or more.
+fn at_most(backend: Backend, size: usize) -> usize {
+    match backend.has(Difference::FewFragments) {
+        true => size.min(31 * 1200),
+        false => size,
+    }
+}
+
 pub fn datagrams_of_every_size_near_the_mtu_and_far_above_return_whole(backend: Backend) {
     for tunnel in [Some(Family::V4), None] {
         let plan = Plan {
@@ -42,7 +51,7 @@ pub fn datagrams_of_every_size_near_the_mtu_and_far_above_return_whole(backend: 
                 for dialled in bed.ways_to(server.address) {
                     let socket = client.udp(dialled);
                     for size in (mtu - 70..mtu + 10).chain([4000, 60_000, 65_507]) {
-                        server.echo(&socket, &noise(size));
+                        server.echo(&socket, &noise(at_most(backend, size)));
                     }
                 }
             }
@@ -65,7 +74,7 @@ pub fn fragments_may_come_in_any_order_and_use_one_id_again(backend: Backend) {
                 Order::Shuffled,
                 Order::Reversed,
             ] {
-                for size in [4000, 60_000] {
+                for size in [4000, at_most(backend, 60_000)] {
                     println!("{size} bytes to {dialled}, {order:?}");
                     let (from, data) = (client.unused(family), noise(size));
                     let socket = client.udp_from(from, dialled);
@@ -158,12 +167,22 @@ pub fn orphans_are_counted_and_do_not_keep_other_fragments_out(backend: Backend)
         let packet = Packet::udp(client.unused(family), server.address, &noise(2000));
         let orphans = || node.dropped(DropReason::OrphanFragment);
         let before = orphans();
-        for id in 0..2000 {
+        for id in 0..if backend.has(Difference::FewFragments) {
+            200
+        } else {
+            2000
+        } {
             wire.send_ip(&packet.fragments(id, 1200)[1]);
+            // A switch that reads from a socket would lose a longer burst.
+            if id % 20 == 19 {
+                client.reach(server.address, &server);
+            }
         }
-        eventually("orphans are counted", || orphans() > before);
+        if !backend.has(Difference::Reassembles) {
+            eventually("orphans are counted", || orphans() > before);
+        }
 
-        let data = noise(60_000);
+        let data = noise(at_most(backend, 60_000));
         send(
             &wire,
             &Packet::udp(packet.from(), server.address, &data),
@@ -172,6 +191,7 @@ pub fn orphans_are_counted_and_do_not_keep_other_fragments_out(backend: Backend)
         );
         server.receives(&data);
     }
-    let reasons = Vec::from_iter(node.new_drops().into_keys());
-    assert_eq!(reasons, [DropReason::OrphanFragment]);
+    let mut others = node.new_drops();
+    others.remove(&DropReason::OrphanFragment);
+    assert_eq!(others, [].into());
 }

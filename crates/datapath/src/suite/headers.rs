@@ -4,24 +4,41 @@ use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 
 use nix::libc;
+use seine_model::policy::Direction;
 use seine_model::{Family, Service};
 use socket2::{Socket, Type};
 
 use super::Backend;
 use super::bed::packet::{IPV6_DESTINATION_OPTIONS, IPV6_FRAGMENT, Packet, SYN, noise};
+use super::bed::policy::default_deny;
 use super::bed::wire::{ETHERTYPE_ARP, ETHERTYPE_IPV4, ETHERTYPE_IPV6, ethertype_of};
 use super::bed::{Bed, cases};
+use super::bed::{Node, Pod};
 use crate::DropReason;
+use crate::suite::Difference;
 
 const IPV6_HOP_BY_HOP: u8 = 0;
 const IPV6_ROUTING: u8 = 43;
 const BURST: usize = 50;
 const PADDING: [u8; 6] = [1, 4, 0, 0, 0, 0];
 
+/// Asserts drops for a reason. What a backend may let through, the client's policy denies.
+fn dropper(node: &Node, client: &Pod) -> impl Fn(DropReason, u64) {
+    let is_loose = node.backend.has(Difference::LooseHeaders);
+    if is_loose {
+        node.govern(client, &[default_deny(Direction::Egress)]);
+    }
+    move |reason, count| match is_loose {
+        true => node.assert_drop_count(count),
+        false => node.assert_drops(&[(reason, count)]),
+    }
+}
+
 pub fn a_packet_cut_short_anywhere_is_dropped_and_counted(backend: Backend) {
     let bed = Bed::new(backend);
     let (client, pods) = bed.pods();
     let wire = client.tap();
+    let assert_dropped = dropper(&bed.nodes[0], &client);
     for (family, pod) in cases(&pods) {
         let overheard = pod.tap();
         let from = client.unused(family);
@@ -48,7 +65,7 @@ pub fn a_packet_cut_short_anywhere_is_dropped_and_counted(backend: Backend) {
                     wire.send_ip(&[&short.bytes(), rest].concat());
                 }
                 let sent = bytes.len() - 1 + packet.payload.len();
-                bed.nodes[0].assert_drops(&[(DropReason::Malformed, sent as u64)]);
+                assert_dropped(DropReason::Malformed, sent as u64);
             }
         }
         assert_eq!(overheard.drain(), []);
@@ -60,6 +77,7 @@ pub fn headers_that_cannot_be_trusted_are_dropped_and_counted(backend: Backend) 
     let bed = Bed::new(backend);
     let (node, (client, pods)) = (&bed.nodes[0], bed.pods());
     let (wire, overheard) = (client.tap(), pods[0].tap());
+    let assert_dropped = dropper(node, &client);
     let [v4, v6] = Family::ALL
         .map(|family| Packet::tcp(client.unused(family), pods[0].unused(family), SYN, 1, 0));
     let with = |packet: &Packet, offset: usize, byte| {
@@ -85,7 +103,10 @@ pub fn headers_that_cannot_be_trusted_are_dropped_and_counted(backend: Backend) 
         ("TCP header too short", with(&v4, 32, 0x40)),
         ("TCP header too long", with(&v6, 52, 0xf0)),
         ("TCP header in two fragments", v4.fragments(1, 8).remove(0)),
-        ("the same in IPv6", v6.fragments(1, 16).remove(0)),
+        (
+            "the same two fragments in IPv6",
+            v6.fragments(1, 16).remove(0),
+        ),
         ("two fragment headers", fragment(&fragment(&v6)).bytes()),
         (
             "extension header too long",
@@ -121,7 +142,8 @@ pub fn headers_that_cannot_be_trusted_are_dropped_and_counted(backend: Backend) 
         for (name, bytes) in packets {
             println!("{name}");
             wire.send_ip(bytes);
-            node.assert_drops(&[(reason, 1)]);
+            let is_held = name.contains("two fragments") && backend.has(Difference::Reassembles);
+            assert_dropped(reason, (!is_held).into());
         }
     }
 
@@ -129,7 +151,7 @@ pub fn headers_that_cannot_be_trusted_are_dropped_and_counted(backend: Backend) 
     wire.send_frame(ETHERTYPE_IPV6, &v4.bytes());
     wire.send_frame(ETHERTYPE_ARP, &[0, 1, 8, 0]);
     wire.send_frame(ETHERTYPE_ARP, &[0; 28]);
-    node.assert_drops(&[(DropReason::Malformed, 4)]);
+    assert_dropped(DropReason::Malformed, 4);
 
     let (vlan, experimental) = (0x8100, 0x88b5);
     wire.send_frame(vlan, &[&[0, 5, 8, 0], &v4.bytes()[..]].concat());

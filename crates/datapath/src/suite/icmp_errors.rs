@@ -9,6 +9,7 @@ use super::Backend;
 use super::bed::packet::{Packet, noise};
 use super::bed::{Bed, Plan, Stack, address_commands, cases, families, host_behind, read_datagram};
 use crate::DropReason;
+use crate::suite::Difference;
 
 pub fn a_closed_port_refuses_by_every_way(backend: Backend) {
     for masquerade in [true, false] {
@@ -128,18 +129,20 @@ pub fn a_pod_that_started_before_the_mtu_fell_is_told_of_it(backend: Backend) {
     network.mtu = 1300.try_into().unwrap();
     bed.nodes[0].apply([Update::Node(Box::new(network))]);
 
+    // The underlay is as wide as before.
+    let checks = !backend.has(Difference::NoTooBig);
     let mut clients = clients.iter();
     for family in families() {
         let server = server_pod.serve(family);
         for (dialled, client) in bed.ways_to(server.address).into_iter().zip(&mut clients) {
             client.connect(dialled, &server).transfer(1 << 20);
             let told = ["InDestUnreachs", "Icmp6InPktTooBigs"].map(|name| client.statistic(name));
-            assert_ne!(told, [0, 0]);
+            assert_eq!(told != [0, 0], checks);
             server.echo(&client.udp(dialled), &noise(1400));
         }
     }
     assert_eq!(
         Vec::from_iter(bed.nodes[0].new_drops().into_keys()),
-        [DropReason::TooBig]
+        Vec::from_iter(checks.then_some(DropReason::TooBig))
     );
 }

@@ -8,6 +8,7 @@ use super::Backend;
 use super::bed::packet::{ACK, FIN, Packet, RST, SYN, TCP};
 use super::bed::wire::Wire;
 use super::bed::{Bed, Node, Plan, Stream, cases, eventually};
+use crate::suite::Difference;
 use crate::{Connection, ConnectionLimits, ConnectionState, Table};
 
 const IGNORE_TCP: &str = "table inet deaf {
@@ -205,7 +206,10 @@ pub fn connections_that_end_in_any_way_leave_the_table_soon(backend: Backend) {
     for (node, open) in bed.nodes.iter().zip([4, 2]) {
         eventually("only the open connections are left", || {
             node.expire();
-            node.counters().tables[&Table::Connections].entries == open
+            match backend.has(Difference::NoEviction) {
+                true => node.connections().len() == open as usize,
+                false => node.counters().tables[&Table::Connections].entries == open,
+            }
         });
         assert_eq!(node.connections().len(), open as usize);
     }

@@ -3,6 +3,7 @@
 use super::Backend;
 use super::bed::packet::{Packet, SYN};
 use super::bed::{Bed, Plan, Stream, cases, eventually, limits};
+use crate::suite::Difference;
 use crate::{ConnectionState, DropReason};
 
 fn bed_of(backend: Backend, capacity: u32) -> Bed {
@@ -120,9 +121,11 @@ pub fn a_full_table_refuses_and_counts_until_there_is_room(backend: Backend) {
     );
     open.iter().for_each(Stream::talk);
 
-    open.drain(..CAPACITY / 2).for_each(Stream::close);
-    server.accept(waiting);
-    open.iter().for_each(Stream::talk);
+    if !backend.has(Difference::NoEviction) {
+        open.drain(..CAPACITY / 2).for_each(Stream::close);
+        server.accept(waiting);
+        open.iter().for_each(Stream::talk);
+    }
     assert_eq!(
         Vec::from_iter(node.new_drops().into_keys()),
         [DropReason::TableFull]

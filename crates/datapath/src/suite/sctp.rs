@@ -10,6 +10,7 @@ use super::Backend;
 use super::bed::packet::{Packet, noise};
 use super::bed::wire::Wire;
 use super::bed::{Bed, Plan, Stream, cases, families, service};
+use crate::suite::Difference;
 use crate::{ConnectionState, DropReason};
 
 const COOKIE_ECHO: [u8; 4] = [10, 0, 0, 4];
@@ -95,10 +96,15 @@ pub fn an_association_keeps_a_removed_endpoint_until_it_ends(backend: Backend) {
 
         bed.set_service(dialled, Some(service(&[new])));
         assert_eq!(endpoint_for(7, &data(4)), old);
-        assert_eq!(state(), Some(ConnectionState::Established));
+        let is_listed = !backend.has(Difference::SctpAlwaysJudged);
+        assert_eq!(state(), is_listed.then_some(ConnectionState::Established));
         assert_eq!(endpoint_for(7, &ABORT), old);
         assert_ne!(state(), Some(ConnectionState::Established));
-        assert_eq!(endpoint_for(0, &init(11)), new);
+        let reads_chunks = !backend.has(Difference::SctpChunksUnread);
+        assert_eq!(
+            endpoint_for(0, &init(11)),
+            if reads_chunks { new } else { old }
+        );
     }
     bed.assert_no_drops();
 }

@@ -116,6 +116,9 @@ pub fn a_connect_that_started_before_the_service_completes(backend: Backend) {
     let (client, pods) = bed.pods();
     let waiting = cases(&pods).map(|(family, pod)| {
         let dialled = bed.cluster_ip(family);
+        // An ICMP error would end the attempt.
+        bed.outside
+            .ip(&format!("route add blackhole {}", dialled.ip()));
         let stream = client.start_dialling(dialled);
         let server = pod.serve(family);
         eventually("the SYN has passed", || {

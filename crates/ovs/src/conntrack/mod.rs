@@ -52,6 +52,8 @@ impl<'a> Tracker<'a> {
         if self.datapath == DatapathType::Netdev {
             let capacity = self.limits.capacity.to_string();
             self.call("dpctl/ct-set-maxconns", &[&capacity])?;
+            // It would drop a SYN on the ports of a connection whose client has vanished.
+            self.call("dpctl/ct-disable-tcp-seq-chk", &[])?;
             for family in ["v4", "v6"] {
                 self.call("dpctl/ipf-set-min-frag", &[family, SHORTEST_FRAGMENT])?;
             }
@@ -135,13 +137,12 @@ impl<'a> Tracker<'a> {
             IpAddr::V6(_) => "ct_ipv6_src",
         };
         let (tcp, sender) = ("ct_nw_proto=6", format!("{field}={address}"));
+        // Version 3.1 takes a datapath's name for a tuple here. There is only one datapath.
+        let flush = |arguments: &[&str]| self.run_dir.call("dpctl/flush-conntrack", arguments);
         for number in zone::NUMBERS {
             let zone = format!("zone={number}");
-            self.call(
-                "dpctl/flush-conntrack",
-                &[&zone, &format!("{tcp},{sender}")],
-            )?;
-            self.call("dpctl/flush-conntrack", &[&zone, tcp, &sender])?;
+            flush(&[&zone, &format!("{tcp},{sender}")])?;
+            flush(&[&zone, tcp, &sender])?;
         }
         Ok(())
     }

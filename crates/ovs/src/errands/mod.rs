@@ -32,8 +32,6 @@ use crate::render::trap::{self, Errand};
 /// Events that wait for their reader.
 const BACKLOG: usize = 8192;
 const SOCKET_BUFFER: usize = 8 << 20;
-/// Enough of a frame for its headers, and for what an ICMP error quotes.
-const READ: usize = 2048;
 
 pub struct Errands {
     log: Log,
@@ -125,7 +123,7 @@ fn open(link: &LinkAddr) -> io::Result<Socket> {
 }
 
 fn serve(mut socket: &Socket, ended: &UnixStream, log: &Log) {
-    let mut frame = [0; READ];
+    let mut frame = [0; trap::COPIED as usize];
     loop {
         let mut both = [socket.as_fd(), ended.as_fd()].map(|it| PollFd::new(it, PollFlags::POLLIN));
         if poll(&mut both, PollTimeout::NONE).is_ok() && both[1].any() != Some(false) {

@@ -18,6 +18,8 @@ pub enum Action {
     Pop(Bits),
     Resubmit(Table),
     Output(Port),
+    /// Its first bytes alone.
+    OutputStart(Port, u16),
     /// To the port that it came by.
     OutputBack,
     Group(GroupId),
@@ -188,6 +190,7 @@ impl fmt::Display for Action {
             Self::Pop(bits) => write!(f, "pop:{bits}"),
             Self::Resubmit(table) => write!(f, "resubmit(,{})", table.0),
             Self::Output(port) => write!(f, "output:{}", port.0),
+            Self::OutputStart(port, bytes) => write!(f, "output(port={},max_len={bytes})", port.0),
             Self::OutputBack => f.write_str("in_port"),
             Self::Group(id) => write!(f, "group:{}", id.0),
             Self::Clone(actions) => {

@@ -47,6 +47,7 @@ fn asks_for(address: IpAddr) -> Match {
 pub fn of_node(node: &NodeNetwork) -> Vec<Flow> {
     let on_link = || drop_as(DropReason::NotUnicast);
     let probe = arp().is(Field::ArpSenderAddress, Ipv4Addr::UNSPECIFIED.to_bits());
+    let unparsed = arp().is(Field::ArpOperation, 0_u8);
     let anonymous = discovery(SOLICITATION).and(from(IpAddr::from(Ipv6Addr::UNSPECIFIED).into()));
     let mut flows = vec![
         table::ENTRY.flow(200, arp(), [ASKER.call()]),
@@ -54,6 +55,7 @@ pub fn of_node(node: &NodeNetwork) -> Vec<Flow> {
         ASKER.flow(300, arrives_by(port::GATEWAY), on_link()),
         ASKER.flow(300, arrives_by(port::TUNNEL), on_link()),
         ASKER.flow(300, anonymous, on_link()),
+        ASKER.flow(200, unparsed, drop_as(DropReason::Malformed)),
         ASKER.flow(100, probe, [TARGET.call()]),
         ASKER.flow(0, Match::any(), drop_as(DropReason::SpoofedSource)),
         TARGET.flow(

@@ -15,14 +15,17 @@ use super::forwarding::{arrives_by, is, on};
 use crate::openflow::{Action, Bits, Field, Flow, Match, Table};
 use crate::pipeline::{Answer, port, reg, table};
 
-/// Meters a copy and sends it. `clone` cannot hold a meter itself.
-const SEND: Table = Table(102);
+/// Subroutine: meters a copy. `clone` cannot hold a meter itself.
+const METER: Table = Table(102);
 
 pub const ERRAND: Bits = Field::EthSource.bits(40, 8);
 pub const SUBJECT: Bits = Field::EthSource.bits(0, reg::SUBJECT.width);
 pub const SERVER_PORT: Bits = Field::EthDestination.bits(0, 16);
 pub const RULE: Bits = Field::EthDestination.bits(16, reg::RULE.width);
 pub const CLIENT_LINK: Bits = Field::EthDestination.bits(0, reg::CLIENT_LINK.width);
+
+/// Enough of a frame for its headers, and for what an ICMP error quotes.
+pub const COPIED: u16 = 2048;
 
 pub const LOG_METER: u32 = 1;
 pub const ANSWER_METER: u32 = 2;
@@ -55,7 +58,8 @@ pub fn send(errand: Errand, changes: impl IntoIterator<Item = Action>) -> Action
         Action::set(Field::EthDestination, 0_u8),
     ];
     actions.extend(changes);
-    actions.push(SEND.call());
+    // Only with such an output does the datapath make a copy. Without, the meter would drop the packet.
+    actions.extend([METER.call(), Action::OutputStart(port::AGENT, COPIED)]);
     Action::Clone(actions)
 }
 
@@ -65,10 +69,13 @@ pub fn fixed() -> Vec<Flow> {
         Action::copy(CLIENT_LINK, reg::CLIENT_LINK),
         table::RETURN.call(),
     ];
-    let metered = |meter| [Action::Meter(meter), Action::Output(port::AGENT)];
     let mut flows = vec![
-        SEND.flow(100, is(ERRAND, Errand::Log as u8), metered(LOG_METER)),
-        SEND.flow(0, Match::any(), metered(ANSWER_METER)),
+        METER.flow(
+            100,
+            is(ERRAND, Errand::Log as u8),
+            [Action::Meter(LOG_METER)],
+        ),
+        METER.flow(0, Match::any(), [Action::Meter(ANSWER_METER)]),
         table::ENTRY.flow(300, arrives_by(port::AGENT), answered),
         table::LOG.flow(200, on(reg::REPLY), []),
     ];

@@ -29,6 +29,7 @@ pub use self::stack::{Server, Stack, Stream, accept_at_any, echo_at_any, read_da
 pub use self::wait::{eventually, in_parallel, patience, repeat_during, slowdown, stretched};
 use super::Backend;
 use crate::ConnectionLimits;
+use crate::suite::Difference;
 
 const OUTSIDE: u8 = 100;
 
@@ -99,7 +100,10 @@ impl Bed {
         Self::with(backend, Plan::default())
     }
 
-    pub fn with(backend: Backend, plan: Plan) -> Self {
+    pub fn with(backend: Backend, mut plan: Plan) -> Self {
+        if backend.has(Difference::NoEviction) && plan.limits == Plan::default().limits {
+            plan.limits = limits(1 << 20);
+        }
         let backends = [backend, backend.second()];
         let bridge = Namespace::new();
         bridge.ip("link add bridge0 up type bridge mcast_snooping 0");

@@ -16,6 +16,7 @@ use seine_model::{
 use super::namespace::Namespace;
 use super::stack::Stack;
 use super::wait::{comes_true, eventually};
+use crate::suite::Difference;
 use crate::suite::{Backend, Daemons};
 use crate::{Connection, ConnectionLimits, Counters, Datapath, DropReason, Event, Events, Judged};
 
@@ -242,20 +243,39 @@ impl Node {
         let seen = self.drops_seen.lock().unwrap();
         drops.retain(|reason, count| {
             *count -= seen.get(reason).unwrap_or(&0);
-            *count > 0 && *reason != DropReason::NotUnicast
+            *count > 0 && self.accounts_for(*reason)
         });
         drops
+    }
+
+    fn accounts_for(&self, reason: DropReason) -> bool {
+        match reason {
+            DropReason::NotUnicast => false,
+            DropReason::OrphanFragment => !self.backend.has(Difference::Reassembles),
+            _ => true,
+        }
+    }
+
+    /// Waits until so many were dropped since the last call, for whichever reasons.
+    #[track_caller]
+    pub fn assert_drop_count(&self, expected: u64) {
+        let total = || self.new_drops().into_values().sum::<u64>();
+        comes_true(|| total() >= expected);
+        assert_eq!(total(), expected);
+        self.assert_drops(&Vec::from_iter(self.new_drops()));
     }
 
     /// Waits until exactly these were dropped since the last call.
     #[track_caller]
     pub fn assert_drops(&self, expected: &[(DropReason, u64)]) {
+        let mut expected = BTreeMap::from_iter(expected.iter().copied());
+        expected.retain(|reason, _| self.accounts_for(*reason));
         let mut found = BTreeMap::new();
         comes_true(|| {
             found = self.new_drops();
-            found.values().sum::<u64>() >= expected.iter().map(|(_, count)| count).sum()
+            found.values().sum::<u64>() >= expected.values().sum()
         });
-        assert_eq!(found, expected.iter().copied().collect());
+        assert_eq!(found, expected);
         let mut seen = self.drops_seen.lock().unwrap();
         for (reason, count) in found {
             *seen.entry(reason).or_default() += count;

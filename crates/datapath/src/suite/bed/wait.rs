@@ -2,12 +2,39 @@
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
-use std::{panic, thread};
+use std::{env, panic, thread};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+/// How many times slower than real hardware this machine is, as `SEINE_TEST_SLOWDOWN` says.
+pub fn slowdown() -> u32 {
+    env::var("SEINE_TEST_SLOWDOWN").map_or(1, |text| {
+        let factor = text.parse().ok().filter(|factor| *factor > 0);
+        factor.expect("SEINE_TEST_SLOWDOWN is not a positive whole number")
+    })
+}
+
 /// Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub fn patience() -> Duration {
+    stretched(Duration::from_secs(30))
+}
+
+/// A time that must outlast a test's own steps.
+pub fn stretched(time: Duration) -> Duration {
+    time * slowdown().isqrt()
+}
+
+/// Returns the results in the order of `items`.
+pub fn in_parallel<I: Send, T: Send>(
+    items: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> T + Sync,
+) -> Vec<T> {
+    thread::scope(|scope| {
+        let threads = Vec::from_iter(items.into_iter().map(|item| scope.spawn(|| work(item))));
+        let results = threads.into_iter().map(|thread| thread.join());
+        Vec::from_iter(results.map(|result| result.unwrap_or_else(|e| panic::resume_unwind(e))))
+    })
+}
 
 #[track_caller]
 pub fn eventually(what: &str, holds: impl FnMut() -> bool) {
@@ -17,7 +44,7 @@ pub fn eventually(what: &str, holds: impl FnMut() -> bool) {
 pub(super) fn comes_true(mut holds: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     while !holds() {
-        if start.elapsed() > PATIENCE {
+        if start.elapsed() > patience() {
             return false;
         }
         thread::sleep(start.elapsed().min(Duration::from_millis(100)));

@@ -13,6 +13,7 @@ use seine_model::{DesiredState, DualStack, EgressIp, Family, Kind, RowKey, Updat
 use super::{CLOSED, egress_ips};
 use crate::DropReason;
 use crate::suite::Backend;
+use crate::suite::Difference;
 use crate::suite::bed::egress::{from_pool, held};
 use crate::suite::bed::packet::{Packet, SYN};
 use crate::suite::bed::policy::rule;
@@ -109,11 +110,12 @@ pub fn only_tcp_that_was_opened_with_no_egress_keeps_its_way(backend: Backend) {
                 .tap()
                 .send(&Packet::tcp(from, server.address, SYN, 1, 0));
             eventually("the SYN is dropped", || {
+                let is_listed = node
+                    .connections()
+                    .iter()
+                    .any(|it| it.dialled.source == from);
                 node.dropped(DropReason::NoEgressOwner) > 0
-                    && node
-                        .connections()
-                        .iter()
-                        .all(|it| it.dialled.source != from)
+                    && is_listed == backend.has(Difference::DeniedStayListed)
             });
         }
     }

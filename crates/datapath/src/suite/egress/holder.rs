@@ -9,6 +9,7 @@ use seine_model::{EgressIp, Family, Tenure};
 
 use super::egress_ips;
 use crate::suite::Backend;
+use crate::suite::Difference;
 use crate::suite::bed::egress::{from_pool, held};
 use crate::suite::bed::packet::{Packet, noise};
 use crate::suite::bed::{
@@ -120,12 +121,15 @@ pub fn every_packet_has_the_mark_that_its_address_has_now(backend: Backend) {
             // The row goes in the middle of a datagram.
             let gateway = holder.tap_gateway();
             send(&fragments(3)[0]);
-            gateway.receive();
+            let is_held = backend.has(Difference::Reassembles);
+            if !is_held {
+                gateway.receive();
+            }
             holder.set_egress_ips(addresses, None);
             fragments(3)[1..].iter().for_each(send);
             wire.send(&Packet::udp(from, server.address, b"late"));
             wire.send(&reply.port_unreachable(from.ip()));
-            holder.assert_drops(&[(DropReason::NoEgressOwner, 5)]);
+            holder.assert_drops(&[(DropReason::NoEgressOwner, 5 + u64::from(is_held))]);
             assert_eq!(gateway.drain(), []);
         }
     }

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::DropReason;
 use crate::suite::Backend;
+use crate::suite::Difference;
 use crate::suite::bed::packet::{Packet, SYN};
 use crate::suite::bed::policy::{default_deny, denial, rule, rule_for};
 use crate::suite::bed::{Bed, Node, Plan, Pod, families, repeat_during};
@@ -29,13 +30,19 @@ pub fn an_answered_connection_stays_but_carries_no_new_one(backend: Backend) {
         let talk = || {
             path.passes(ack);
             path.passes_back(ack_back);
-            path.passes(heartbeat);
-            path.passes_back(heartbeat);
+            if backend.has(Difference::SctpAlwaysJudged) {
+                path.denies(heartbeat);
+                path.denies_back(heartbeat);
+            } else {
+                path.passes(heartbeat);
+                path.passes_back(heartbeat);
+            }
         };
         talk();
 
         let another = |from, to| Packet::tcp(from, to, SYN, 90_000, 0);
-        for make in [syn, another, init] {
+        let init = (!backend.has(Difference::SctpChunksUnread)).then_some(init as Make);
+        for make in [syn, another].into_iter().chain(init) {
             path.denies(make);
             // The server's would be a connection the other way.
             path.far.send(&make(path.endpoint, path.from));
@@ -89,7 +96,8 @@ pub fn a_flow_that_is_now_denied_ends_and_its_server_cannot_reopen_it(backend: B
             path.denies(datagram);
         }
         let listed = path.node.connections();
-        assert!(listed.iter().all(|c| c.dialled.source != path.from));
+        let is_listed = listed.iter().any(|c| c.dialled.source == path.from);
+        assert_eq!(is_listed, backend.has(Difference::DeniedStayListed));
 
         path.govern(&[]);
         flows[0].passes(datagram);

@@ -9,6 +9,7 @@ use seine_model::policy::Direction::Ingress;
 use seine_model::policy::{Log, Rank, Rule};
 
 use super::{ack, datagram, echo_types, icmp, syn, syn_ack};
+use crate::suite::Difference;
 use crate::suite::bed::packet::Packet;
 use crate::suite::bed::policy::{default_deny, rule};
 use crate::suite::bed::{Bed, Plan, eventually, limits, next_events};
@@ -66,7 +67,11 @@ pub fn each_rule_counts_exactly_what_it_decides(backend: Backend) {
 
 pub fn counts_outlive_their_connections_and_the_agent(backend: Backend) {
     let plan = Plan {
-        limits: limits(128),
+        limits: limits(if backend.has(Difference::NoEviction) {
+            512
+        } else {
+            128
+        }),
         ..Plan::one_node()
     };
     let bed = Bed::with(backend, plan);

@@ -10,6 +10,7 @@ use seine_model::policy::{Rule, Traffic};
 
 use super::{datagram, echo_types, icmp};
 use crate::suite::Backend;
+use crate::suite::Difference;
 use crate::suite::bed::packet::Packet;
 use crate::suite::bed::policy::{Path, default_deny, denial, port, rule};
 use crate::suite::bed::{Bed, Plan, families, read_datagram};
@@ -39,12 +40,15 @@ pub fn a_request_opens_the_way_for_its_own_reply_alone(backend: Backend) {
     let mut codes = (0..).step_by(2);
     Bed::new(backend).each_path(|path| {
         // The paths share addresses and the id 0, so only this keeps their flows apart.
-        let code = codes.next().unwrap();
+        let (mut code, mut ids) = (codes.next().unwrap(), vec![0, path.from.port()]);
+        if backend.has(Difference::TracksFewIcmpMessages) {
+            (code, ids) = (0, vec![path.from.port()]);
+        }
         let timestamp = (path.family() == Family::V4).then_some((13, 14));
         let pairs = [echo_types(path.from)].into_iter().chain(timestamp);
         for (request, reply) in pairs.filter(|_| path.is_direct()) {
             allow_only(&path, Some(request), Some(code));
-            for id in [0, path.from.port()] {
+            for &id in &ids {
                 path.passes(icmp(request, code, id));
                 path.passes_back(icmp(reply, code, id));
                 for (kind, code) in [(request, code + 1), (reply, code), (200, code)] {

@@ -10,6 +10,7 @@ use seine_model::{Affinity, Protocol, Service, Update};
 use super::{OPENERS, datagram, portless};
 use crate::DropReason;
 use crate::suite::Backend;
+use crate::suite::Difference;
 use crate::suite::bed::packet::{Packet, noise};
 use crate::suite::bed::policy::{default_deny, denial, join, port, rule, rule_for};
 use crate::suite::bed::{Bed, Plan, eventually, families, service};
@@ -116,6 +117,9 @@ pub fn no_fragment_of_a_denied_datagram_arrives(backend: Backend) {
         let (bad, good) = (fragments(path.from), fragments(allowed.from));
         for order in [[0, 1, 2], [2, 1, 0], [1, 0, 2], [2, 0, 1]] {
             order.iter().for_each(|at| path.near.send_ip(&bad[*at]));
+            if backend.has(Difference::FewFragments) {
+                allowed.passes(datagram);
+            }
             // An allowed datagram with the same id takes none of them along.
             good.iter().for_each(|fragment| path.near.send_ip(fragment));
             let whole = Packet::udp(allowed.from, path.endpoint, &noise(3000));

@@ -10,10 +10,12 @@ use seine_policy::arbitrary::{Generator, Site, SiteNode, SitePod, SiteService};
 use seine_policy::reference::{Cluster, Connection, Judgement};
 use seine_policy::{Index, Name};
 
+use super::echo_types;
 use super::reject::assert_rejects;
 use super::{datagram, icmp, init, portless, syn};
 use crate::DropReason;
 use crate::suite::Backend;
+use crate::suite::Difference;
 use crate::suite::bed::packet::{SCTP, TCP, UDP, icmp_protocol};
 use crate::suite::bed::wire::Wire;
 use crate::suite::bed::{Bed, Node, Pod, rows, service};
@@ -39,6 +41,7 @@ struct Resident {
 }
 
 struct Trial<'a> {
+    backend: Backend,
     enforcers: Vec<Enforcer<'a>>,
     residents: Vec<Resident>,
     /// What would be part of an earlier connection, and so not be judged as a new one.
@@ -67,6 +70,7 @@ impl<'a> Trial<'a> {
             Resident { node, pod, wire }
         };
         Self {
+            backend: bed.nodes[0].backend,
             enforcers: bed.nodes.iter().enumerate().map(enforcer).collect(),
             residents: [0, 0, 0, 0, 1, 1, 1].map(resident).into(),
             used: HashSet::new(),
@@ -153,6 +157,22 @@ impl<'a> Trial<'a> {
     /// A packet that passes though it should not is found by the next that should, or at the end.
     fn try_connection(&mut self, cluster: &Cluster, c: &Connection, tallies: &mut [Tally]) {
         let judgement = cluster.judge(c);
+        let backend = self.backend;
+        let is_ping = (c.icmp_type, c.icmp_code) == (echo_types(c.source).0, 0);
+        let is_untracked = c.protocol == icmp_protocol(c.source.ip()) && !is_ping;
+        let is_far = {
+            let node = |end: SocketAddr| self.resident_at(end.ip()).map(|it| it.node);
+            node(c.source)
+                .zip(node(c.destination))
+                .is_some_and(|(one, other)| one != other)
+        };
+        let is_answer_lost = is_untracked && is_far && judgement.egress.action() == Action::Allow;
+        if is_answer_lost
+            && judgement.action() == Action::Reject
+            && backend.has(Difference::TracksFewIcmpMessages)
+        {
+            return;
+        }
         let id = self.outcomes.values().sum::<usize>() as u16;
         *self.outcomes.entry(judgement.action()).or_default() += 1;
         let packet = |to| match c.protocol {
@@ -171,7 +191,7 @@ impl<'a> Trial<'a> {
         let explanation = Explanation(c, &judgement);
         match judgement.action() {
             Action::Allow => assert_eq!(far.receive(), packet(c.destination)),
-            Action::Reject => assert_rejects(&near.receive(), &sent),
+            Action::Reject => assert_rejects(backend, &near.receive(), &sent),
             _ => {}
         }
         drop(explanation);

@@ -9,13 +9,15 @@ use seine_model::policy::Direction::{self, Egress, Ingress};
 use super::{OPENERS, ack, datagram, echo_types, icmp, portless};
 use crate::DropReason;
 use crate::suite::Backend;
-use crate::suite::bed::packet::{Packet, RST, TCP, noise};
+use crate::suite::Difference;
+use crate::suite::bed::packet::{Packet, RST, SCTP, TCP, noise};
 use crate::suite::bed::policy::{denial, rule};
 use crate::suite::bed::{Bed, Stack, families, read_datagram};
 use crate::suite::clashes::translate_on;
+use crate::suite::sctp;
 
 #[track_caller]
-pub fn assert_rejects(answer: &Packet, sent: &Packet) {
+pub fn assert_rejects(backend: Backend, answer: &Packet, sent: &Packet) {
     answer.assert_checksum();
     assert_eq!(
         (answer.source, answer.destination),
@@ -24,6 +26,13 @@ pub fn assert_rejects(answer: &Packet, sent: &Packet) {
     if sent.protocol == TCP {
         assert_eq!((answer.from(), answer.to()), (sent.to(), sent.from()));
         assert!(answer.tcp_header().rst);
+        return;
+    }
+    if answer.protocol == SCTP && backend.has(Difference::SctpAlwaysJudged) {
+        assert_eq!(
+            *answer,
+            Packet::sctp(sent.to(), sent.from(), 7, &sctp::ABORT)
+        );
         return;
     }
     let (prohibited, addresses) = match sent.source.is_ipv4() {
@@ -48,7 +57,7 @@ pub fn each_attempt_gets_one_answer_though_both_directions_reject(backend: Backe
         }
         for sent in attempts.iter().chain(&attempts) {
             path.near.send(sent);
-            assert_rejects(&path.near.receive(), sent);
+            assert_rejects(backend, &path.near.receive(), sent);
             path.node.assert_drops(&[(denial(path.direction), 1)]);
         }
     });
@@ -62,7 +71,12 @@ pub fn resets_errors_and_later_fragments_get_no_answer(backend: Backend) {
         for fragment in large.fragments(path.from.port(), 1024) {
             path.near.send_ip(&fragment);
         }
-        assert_eq!(path.near.receive().source, path.dialled.ip());
+        let is_far = !std::ptr::eq(path.node, &bed.nodes[0]);
+        if is_far && backend.has(Difference::FewFragments) {
+            bed.nodes[0].assert_drops(&[(DropReason::NoConnection, 1)]);
+        } else {
+            assert_eq!(path.near.receive().source, path.dialled.ip());
+        }
         let drops = [(denial(path.direction), 1), (DropReason::OrphanFragment, 2)];
         path.node.assert_drops(&drops);
 

@@ -8,6 +8,7 @@ use seine_model::{Family, Outside, Protocol, Service, WhenEmpty};
 use super::{Call, Client, End, Place, Stage};
 use crate::DropReason;
 use crate::suite::Backend;
+use crate::suite::Difference;
 use crate::suite::bed::packet::{ACK, Packet, RST, noise};
 use crate::suite::bed::steering::{alias_of, local};
 use crate::suite::bed::{Plan, families, service, underlay};
@@ -126,7 +127,8 @@ pub fn a_client_that_comes_by_gateway_and_by_tunnel_has_two_connections(backend:
             ..stage.call(Client::Outside, end.address, Protocol::Udp)
         });
         let seen = calls.map(|call| call.reaches(end));
-        assert_ne!(seen[0], seen[1]);
+        let are_one = backend.has(Difference::OneConnectionPerTuple);
+        assert_eq!(seen[0] == seen[1], are_one);
         assert_eq!(calls.map(|call| call.reaches(end)), seen);
     }
     stage.assert_quiet();
@@ -233,7 +235,9 @@ pub fn errors_and_fragments_follow_a_steered_flow_both_ways(backend: Backend) {
         let router = stage.node().address(family);
         let turns = end.masked != stage.node().gateway(family);
         call.send(&reply.port_unreachable(router));
-        let sender = if turns { seen.ip() } else { router };
+        let is_translated =
+            turns || seen.ip() != from.ip() && backend.has(Difference::ErrorsAreTranslated);
+        let sender = if is_translated { seen.ip() } else { router };
         assert_error_about(&end.wire.receive(), sender, end.address, seen);
         if turns {
             end.wire.send(&query.port_unreachable(router));

@@ -8,7 +8,7 @@ use seine_model::{Family, NodeNetwork, Protocol};
 use super::entry::from;
 use super::judging::client;
 use super::layout::{
-    COMMIT, COMMIT_DIRECT, MASK, MASKED, OPENING, OUTPUT, PROBED, RECEIVER_OK, SENDER_OK,
+    COMMIT, COMMIT_DIRECT, MASK, MASKED, OPENING, OUTPUT, PROBED, RECEIVER_OK, SENDER_OK, UPDATED,
 };
 use super::tracking::{FRAGMENT, RST, evict, masks, turn};
 use super::{gate, is, on};
@@ -77,15 +77,15 @@ fn fresh(datapath: DatapathType) -> Vec<Flow> {
 }
 
 fn known() -> Vec<Flow> {
-    let update = || {
-        [
-            keep_port(),
-            Conntrack::commit(zone::MAIN).writing(record()).into(),
-        ]
-    };
+    let update = Conntrack::commit(zone::MAIN)
+        .writing(record())
+        .then(UPDATED);
+    let update = || [keep_port(), update.clone().into()];
     let mut flows = vec![
         COMMIT.flow(250, on(reg::RELATED).is(reg::REPLY, false), [MASK.call()]),
         COMMIT.flow(200, on(reg::REPLY), [OUTPUT.call()]),
+        UPDATED.flow(100, on(reg::REPLY), [OUTPUT.call()]),
+        UPDATED.flow(0, Match::any(), [MASK.call()]),
     ];
     for family in Family::ALL {
         let answers = [
@@ -95,10 +95,9 @@ fn known() -> Vec<Flow> {
         flows.extend(answers.map(|answer| {
             let first = answer.and(on(reg::REPLY)).is(reg::SETTLED, false);
             let settle = [Action::set(reg::SETTLED, true)].into_iter();
-            COMMIT.flow(210, first, settle.chain(update()).chain([OUTPUT.call()]))
+            COMMIT.flow(210, first, settle.chain(update()))
         }));
-        let changed = update().into_iter().chain([MASK.call()]);
-        flows.push(COMMIT.flow(10, Match::ip(family), changed));
+        flows.push(COMMIT.flow(10, Match::ip(family), update()));
     }
     flows.extend(unchanged().map(|it| COMMIT.flow(100, it, [MASK.call()])));
     flows

@@ -9,7 +9,8 @@ use seine_model::{Family, NodeNetwork};
 use super::entry::arrives_by;
 use super::judging::{client, server};
 use super::layout::{
-    EXEMPT, FIND_SERVER, FROM_TRANSPORT, OUTPUT, PREPARE, REACH, TO_GATEWAY, TO_PEER, WAY, Way,
+    COMMIT, DELIVER, EXEMPT, FIND_SERVER, FROM_TRANSPORT, OUTPUT, PREPARE, REACH, TO_GATEWAY,
+    TO_PEER, WAY, Way,
 };
 use super::{gate, is, on};
 use crate::DatapathType;
@@ -21,6 +22,7 @@ pub fn flows(datapath: DatapathType, node: &NodeNetwork) -> Vec<Flow> {
     let to_gateway = |mark| (datapath.for_gateway(mark).into_iter()).chain([Way::Gateway.take()]);
     let unjudged = on(reg::UNJUDGED).is(reg::REPLY, false);
     let mut flows = vec![
+        DELIVER.flow(0, Match::any(), [PREPARE.call(), COMMIT.call()]),
         TO_PEER.flow(1, on(reg::STATELESS), [blame(DropReason::NoConnection)]),
         TO_PEER.flow(0, Match::any(), nowhere()),
         FROM_TRANSPORT.flow(0, Match::any(), nowhere()),
@@ -89,7 +91,12 @@ fn back(family: Family) -> Vec<Flow> {
         PREPARE.flow(
             200,
             reply().and(client(Side::Tunnel)),
-            [load(), TO_PEER.call()],
+            [
+                Action::Push(reg::SERVER),
+                load(),
+                TO_PEER.call(),
+                Action::Pop(reg::SERVER),
+            ],
         ),
         table::RETURN.flow(100, Match::ip(family), answer),
     ]

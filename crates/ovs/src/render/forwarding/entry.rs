@@ -29,13 +29,12 @@ const NOT_UNICAST: [IpNet; 4] = [
     v6(Ipv6Addr::new(0xff00, 0, 0, 0, 0, 0, 0, 0), 8),
     LINK_LOCAL_V6,
 ];
-/// The switch leaves the addresses of a header that it cannot parse at zero.
-const MALFORMED: [IpNet; 3] = [
+/// The switch leaves both addresses of a header that it cannot parse at zero.
+const UNPARSED: [IpNet; 2] = [
     v4(Ipv4Addr::UNSPECIFIED, 32),
     v6(Ipv6Addr::UNSPECIFIED, 128),
-    v6(Ipv4Addr::UNSPECIFIED.to_ipv6_mapped(), 96),
 ];
-const IPV4_MAPPED: IpNet = MALFORMED[2];
+const IPV4_MAPPED: IpNet = v6(Ipv4Addr::UNSPECIFIED.to_ipv6_mapped(), 96);
 
 const REDIRECT: u8 = 5;
 /// Multicast listener and neighbour discovery messages, which stay on their link.
@@ -77,9 +76,10 @@ fn screens() -> Vec<Flow> {
     let mut flows = vec![
         screen(250, tagged, DropReason::Unsupported),
         screen(150, from(IPV4_MAPPED), DropReason::Malformed),
+        screen(150, to(IPV4_MAPPED), DropReason::Malformed),
         screen(0, Match::any(), DropReason::Unsupported),
     ];
-    flows.extend(MALFORMED.map(|net| screen(150, to(net), DropReason::Malformed)));
+    flows.extend(UNPARSED.map(|net| screen(150, from(net).and(to(net)), DropReason::Malformed)));
     let on_link = (NOT_UNICAST.into_iter().map(to))
         .chain([from(LINK_LOCAL_V6), icmp(Family::V4, REDIRECT)])
         .chain(ON_LINK_V6.map(|kind| icmp(Family::V6, kind)));

@@ -1,15 +1,14 @@
 //! Finds a connection's ends and the source that its server will see, and asks policy about them.
 
 use seine_datapath::DropReason;
-use seine_model::{Family, NodeNetwork};
+use seine_model::NodeNetwork;
 
 use super::entry::LOOPBACK_V4;
 use super::layout::{
-    ABANDONED, ALLOWED, ASKED_BY_NAME, CHOOSE_SOURCE, COMMIT, DENIED, EGRESS, EGRESS_DENIED,
+    ABANDONED, ALLOWED, ASKED_BY_NAME, CHOOSE_SOURCE, DELIVER, DENIED, EGRESS, EGRESS_DENIED,
     EGRESS_JUDGED, FIND_CLIENT, FIND_SERVER, HAS_SUBJECT, INGRESS, INGRESS_JUDGED, LOAD_PEER,
-    LOCATE, OPENING, PREPARE, REACH, REOPEN, RESTORE, REVIEWED, TALLY,
+    LOCATE, OPENING, REACH, REOPEN, RESTORE, REVIEWED, TALLY,
 };
-use super::tracking::later_fragment;
 use super::{gate, is, on};
 use crate::DatapathType;
 use crate::openflow::{Action, Flow, Match};
@@ -191,10 +190,9 @@ fn ingress(node: &NodeNetwork) -> Vec<Flow> {
 
 fn tallies() -> Vec<Flow> {
     let uncounted = [is(reg::RULE, 0_u8), on(reg::RELATED)].into_iter();
-    let uncounted = uncounted.chain(Family::ALL.map(later_fragment));
     let opens = [
         on(reg::FRESH),
-        on(OPENING),
+        on(OPENING).and(on(recorded(reg::SETTLED))),
         is(reg::VERDICT, Verdict::Drop),
         is(reg::VERDICT, Verdict::Reject),
     ];
@@ -209,18 +207,16 @@ fn conclusions() -> Vec<Flow> {
     let rejected = is(reg::VERDICT, Verdict::Reject).is(reg::REPLY, false);
     let reject = [
         table::DISOWN.call(),
-        RESTORE.call(),
         Action::set(reg::ANSWER, Answer::Prohibit),
-        table::ANSWER.call(),
+        Action::Clone(vec![RESTORE.call(), table::ANSWER.call()]),
         table::DROP.call(),
     ];
-    let deliver = [PREPARE.call(), COMMIT.call()];
-    let remember = [table::REMEMBER.call()].into_iter().chain(deliver.clone());
+    let remember = [table::REMEMBER.call(), DELIVER.call()];
     vec![
         DENIED.flow(100, rejected.is(reg::RELATED, false), reject),
         DENIED.flow(0, Match::any(), [table::DISOWN.call(), table::DROP.call()]),
         ALLOWED.flow(200, on(ABANDONED), [Action::Pop(reg::MARK), REOPEN.call()]),
         ALLOWED.flow(100, on(reg::FRESH), remember),
-        ALLOWED.flow(0, Match::any(), deliver),
+        ALLOWED.flow(0, Match::any(), [DELIVER.call()]),
     ]
 }

@@ -18,6 +18,8 @@ pub const RELAYED: Table = Table(6);
 
 /// Undoes a source's translation, and looks the connection up.
 pub const TRACK: Table = Table(7);
+/// Gives an ICMPv6 error the source that translation would.
+pub const REHEAD: Table = Table(56);
 pub const TRACKED: Table = Table(8);
 /// What conntrack has refused.
 pub const INVALID: Table = Table(9);
@@ -66,6 +68,7 @@ pub const TALLY: Table = Table(32);
 pub const DENIED: Table = Table(33);
 pub const ALLOWED: Table = Table(34);
 
+pub const DELIVER: Table = Table(17);
 /// Subroutine: readies the packet for its port, and sets [`WAY`].
 pub const PREPARE: Table = Table(35);
 /// Subroutine: the same for the tunnel, by [`reg::SERVER`].
@@ -89,6 +92,7 @@ pub const COMMIT: Table = Table(43);
 pub const COMMIT_DIRECT: Table = Table(44);
 /// Has the answer to whether a translated connection looks the same to the server.
 pub const PROBED: Table = Table(45);
+pub const UPDATED: Table = Table(54);
 /// Translates the source.
 pub const MASK: Table = Table(47);
 pub const MASKED: Table = Table(48);
@@ -116,6 +120,8 @@ pub const ASKED_BY_NAME: Bits = flag(6);
 pub const WAY: Bits = reg::FORWARDING.bits(7, 2);
 /// It is SCTP that a learned flow knows.
 pub const LEARNED: Bits = flag(9);
+/// It is a fragment, and the datapath has hashed it.
+pub const HASHED: Bits = flag(10);
 
 /// The port that a packet leaves by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

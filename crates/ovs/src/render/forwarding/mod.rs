@@ -4,6 +4,7 @@ mod commit;
 mod delivery;
 mod egress;
 mod entry;
+mod fragments;
 mod judging;
 mod layout;
 mod peer;
@@ -15,21 +16,23 @@ use seine_model::{Family, Kind, NodeNetwork, RowKey};
 
 pub use self::entry::{LINK_LOCAL_V6, arrives_by, drop_priority, from};
 pub use self::layout::{EXITS, HOLDER, NO_HOLDER, TO_GATEWAY};
-pub use self::tracking::FRAGMENT;
 use crate::DatapathType;
 use crate::openflow::{Bits, Flow, Match, Table};
 use crate::pipeline::{reg, table};
-use crate::render::{Owner, Rendered, Renderer, Site, neighbours, policy, services, trap};
+use crate::render::{Owner, Part, Rendered, Renderer, Site, neighbours, policy, services, trap};
 
 pub struct Forwarding(pub Kind);
 
 impl Renderer for Forwarding {
     fn render(&mut self, site: Site<'_>, rows: &[RowKey]) -> Rendered {
         let part = |row: &RowKey| {
-            (
-                Owner::Row(*row),
-                of_row(site, *row).map(FromIterator::from_iter),
-            )
+            let mut part = of_row(site, *row).map(Part::from_iter);
+            if let (Some(part), RowKey::Node, DatapathType::Netdev) =
+                (&mut part, row, site.datapath)
+            {
+                part.groups.push(fragments::hasher());
+            }
+            (Owner::Row(*row), part)
         };
         Rendered {
             parts: rows.iter().map(part).collect(),
@@ -78,12 +81,14 @@ fn of_node(datapath: DatapathType, node: &NodeNetwork) -> Vec<Flow> {
         .filter(|_| datapath == DatapathType::Netdev);
     [
         entry::flows(datapath, node),
-        tracking::flows(node),
+        tracking::flows(datapath, node),
         judging::flows(datapath, node),
         delivery::flows(datapath, node),
         egress::of_node(datapath, node),
         commit::flows(datapath, node),
-        families.flat_map(|it| sctp::flows(it, node)).collect(),
+        families
+            .flat_map(|it| [sctp::flows(it, node), fragments::flows(it)].concat())
+            .collect(),
         neighbours::of_node(node),
         services::fixed(datapath),
         policy::fixed(),

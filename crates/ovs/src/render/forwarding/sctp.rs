@@ -13,7 +13,7 @@ use super::on;
 use super::tracking::{FRAGMENT, masks};
 use crate::install::Cookie;
 use crate::openflow::{Action, Bits, Field, Flow, Learn, Match, Spec, Table};
-use crate::pipeline::{Link, Source, drop_as, reg, table};
+use crate::pipeline::{Answer, Link, Source, drop_as, reg, table};
 use crate::render::policy::LOAD_PORT;
 
 /// Subroutine, of learned flows: loads an association and sets [`LEARNED`]. It translates a reply.
@@ -70,6 +70,11 @@ fn look_up(family: Family) -> Vec<Flow> {
     let client = |from| [Action::copy(from, reg::ADDRESS.address(family))];
     let client_port = |from| [Action::copy(from, reg::CLIENT_PORT)];
     let recall = [ASSOCIATIONS.call(), LOOKED_UP.call()];
+    let prohibited = sctp(family).is(reg::ANSWER, Answer::Prohibit);
+    let abort = [
+        Action::set(reg::ANSWER, Answer::Refuse),
+        table::ANSWER.call(),
+    ];
     let fragment = sctp(family).and(on(FRAGMENT));
     vec![
         TRACK.flow(310, fragment, drop_as(DropReason::Unsupported)),
@@ -79,6 +84,8 @@ fn look_up(family: Family) -> Vec<Flow> {
         LOOKED_UP.flow(50, on(reg::REPLY_ONLY), drop_as(DropReason::NoConnection)),
         LOOKED_UP.flow(0, Match::any(), fresh()),
         FORGET.flow(300, sctp(family), describe().chain(again).chain(fresh())),
+        // The client's Node could not tell which association an ICMP error is about.
+        table::ANSWER.flow(200, prohibited, abort),
         table::LOAD_CLIENT.flow(300, forward(), client(source)),
         table::LOAD_CLIENT.flow(300, reply(), client(destination)),
         LOAD_PORT.flow(400, forward(), client_port(SOURCE_PORT)),

@@ -10,14 +10,15 @@ use seine_datapath::DropReason;
 use seine_model::wiring::{TURNAROUND_V4, TURNAROUND_V6};
 use seine_model::{Family, NodeNetwork, Protocol};
 
-use super::entry::{arrives_by, to};
+use super::entry::{arrives_by, from, to};
 use super::layout::{
-    ABANDONED, COMMIT, FIND_CLIENT, FIND_SERVER, FLAGS, FORGET, FRESH, HAS_SUBJECT, INVALID, KNOWN,
-    LOCATE, MEANT_FOR, OPENING, PREPARE, REACH, RECALL, RECEIVER_OK, REOPEN, RESTORE, REVIEWED,
-    SENDER_OK, SENT_BY, TALLY, TO_PEER, TRACK, TRACKED,
+    ABANDONED, COMMIT, DELIVER, FIND_CLIENT, FIND_SERVER, FLAGS, FORGET, FRESH, HAS_SUBJECT,
+    INVALID, KNOWN, LOCATE, MEANT_FOR, OPENING, REACH, RECALL, RECEIVER_OK, REHEAD, REOPEN,
+    RESTORE, REVIEWED, SENDER_OK, SENT_BY, TALLY, TO_PEER, TRACK, TRACKED,
 };
 use super::{is, on};
-use crate::openflow::{Action, Bits, Conntrack, CtState, Field, Flow, Match, Nat, Table, Zone};
+use crate::DatapathType;
+use crate::openflow::{Action, Bits, Conntrack, CtState, Field, Flow, Match, Nat, Zone};
 use crate::pipeline::{
     Answer, Link, Outcome, Side, Source, drop_as, port, recorded, reg, table, zone,
 };
@@ -41,18 +42,17 @@ pub fn turnaround(family: Family) -> IpAddr {
     }
 }
 
-pub fn later_fragment(family: Family) -> Match {
-    Match::ip(family).is(Field::Fragment, 3_u8)
-}
-
-pub fn flows(node: &NodeNetwork) -> Vec<Flow> {
+pub fn flows(datapath: DatapathType, node: &NodeNetwork) -> Vec<Flow> {
     let mut flows = tracked();
     flows.extend(ends(node));
     flows.extend(known());
+    if datapath == DatapathType::Netdev {
+        flows.extend(track_errors_v6(node));
+    }
     flows.extend(served());
     for family in Family::ALL {
         flows.extend(track(family, node));
-        flows.extend(invalid(family));
+        flows.extend(invalid(family, node));
         flows.extend(recall(family));
         flows.extend(fresh(family));
         flows.extend(reopen(family));
@@ -71,6 +71,31 @@ fn track(family: Family, node: &NodeNetwork) -> Vec<Flow> {
         let actions = [keep.clone(), lookup(zone).into(), main.clone()];
         TRACK.flow(200, to(address.into()), actions)
     }));
+    flows
+}
+
+/// `ovs-vswitchd` 3.1.0 damages an ICMPv6 error when it changes its source. So a flow does that first.
+fn track_errors_v6(node: &NodeNetwork) -> Vec<Flow> {
+    const V6: Family = Family::V6;
+    let lookup = |zone| Conntrack::lookup(zone).nat(Nat::Recorded);
+    let main = Action::from(lookup(zone::MAIN).then(TRACKED));
+    let translated =
+        (Match::ip(V6).tracked().and(on(CtState::REPLY))).and(on(recorded(reg::TRANSLATED)));
+    let dialled = Action::copy(Field::CtDestination(V6), Field::Source(V6));
+    let mut flows = vec![
+        REHEAD.flow(100, translated, [dialled, main.clone()]),
+        REHEAD.flow(50, Match::ip(V6), [main]),
+    ];
+    let keep = Action::copy(Field::Source(V6), reg::SERVER);
+    let peek = Action::from(Conntrack::lookup(zone::MAIN).then(REHEAD));
+    for kind in ERRORS_V6 {
+        let error = || Match::icmp(V6).is(Field::IcmpType(V6), kind);
+        flows.push(TRACK.flow(150, error(), [keep.clone(), peek.clone()]));
+        flows.extend(masks(V6, node).map(|(_, address, zone)| {
+            let actions = [keep.clone(), lookup(zone).into(), peek.clone()];
+            TRACK.flow(210, error().and(to(address.into())), actions)
+        }));
+    }
     flows
 }
 
@@ -106,7 +131,7 @@ fn tracked() -> Vec<Flow> {
     flows
 }
 
-fn invalid(family: Family) -> Vec<Flow> {
+fn invalid(family: Family, node: &NodeNetwork) -> Vec<Flow> {
     let drop = |priority, matches, reason| INVALID.flow(priority, matches, drop_as(reason));
     let of = |protocol| Match::transport(family, protocol);
     let stateless = [Action::set(reg::STATELESS, true), FRESH.call()];
@@ -130,8 +155,10 @@ fn invalid(family: Family) -> Vec<Flow> {
         ]
     };
     // Without masquerade, a Pod reaches another Node by the underlay and is answered by the tunnel.
-    let one_way = of(Protocol::Tcp).is(reg::CLIENT_LINK, Link::Node);
-    flows.push(INVALID.flow(110, one_way, onward()));
+    flows.extend(node.transport.addresses.get(family).map(|own| {
+        let one_way = of(Protocol::Tcp).and(from(own.into()));
+        INVALID.flow(110, one_way.and(arrives_by(port::GATEWAY)), onward())
+    }));
     for kind in errors {
         let error = Match::icmp(family).is(Field::IcmpType(family), *kind);
         flows.extend([
@@ -148,10 +175,10 @@ fn ends(node: &NodeNetwork) -> Vec<Flow> {
     let side = |link, side: Side| is(Link::side(link), side);
     let came = |by| side(reg::CLIENT_LINK, by);
     let forward = || is(reg::REPLY, false);
-    let reply = |captured: bool| {
-        let by_exit = on(reg::REPLY).is(reg::REPLY_ONLY, captured);
-        by_exit.is(recorded(reg::CAPTURED), captured)
-    };
+    // One that the server sent before the connection was captured is as good as any. It must not
+    // open a connection, whose replies the Pod's packets would then be.
+    let reply = || on(reg::REPLY).is(reg::REPLY_ONLY, false);
+    let by_exit = on(reg::REPLY).and(on(recorded(reg::CAPTURED)));
     let no_pod = |link| is(Link::pod_bit(link), false);
     let same = |link: Link| {
         let both = is(reg::CLIENT_LINK, link).is(client, link);
@@ -163,17 +190,17 @@ fn ends(node: &NodeNetwork) -> Vec<Flow> {
         (forward().is(reg::REPLY_ONLY, false))
             .and(came(Side::Tunnel))
             .and(side(client, Side::Tunnel)),
-        (reply(false).and(came(Side::Host))).and(match node.tunnel {
+        (reply().and(came(Side::Host))).and(match node.tunnel {
             Some(_) => side(server, Side::Host),
             None => no_pod(server),
         }),
         // It was sent to the gateway, and the Node has routed it back.
-        (reply(false).is(reg::CLIENT_LINK, Link::Gateway))
+        (reply().is(reg::CLIENT_LINK, Link::Gateway))
             .is(client, Link::Gateway)
             .is(recorded(reg::TRANSLATED), false),
         // The other Node may have turned its tunnel on.
-        (reply(false).and(came(Side::Tunnel))).and(no_pod(server)),
-        reply(true).and(no_pod(reg::CLIENT_LINK)),
+        (reply().and(came(Side::Tunnel))).and(no_pod(server)),
+        by_exit.and(no_pod(reg::CLIENT_LINK)),
         // The Node is a router on every path but that between two of its Pods.
         (on(reg::RELATED).and(on(reg::REPLY)))
             .and(came(Side::Host))
@@ -182,13 +209,14 @@ fn ends(node: &NodeNetwork) -> Vec<Flow> {
             .and(came(Side::Host))
             .and(no_pod(client)),
     ];
+    let senders = senders.map(|it| SENT_BY.flow(50, it, [Action::set(SENDER_OK, true)]));
+    let receives = |priority, it| MEANT_FOR.flow(priority, it, [Action::set(RECEIVER_OK, true)]);
     let receivers = [
-        forward().and(no_pod(server)),
-        on(reg::REPLY).and(no_pod(client)),
+        // Unless a Pod has the address by now.
+        receives(50, forward().and(no_pod(server))),
+        // Also for a Pod's address: kube-proxy has translated the connection.
+        receives(150, on(reg::REPLY).and(no_pod(client))),
     ];
-    let ok = |table: Table, flag, matches| table.flow(50, matches, [Action::set(flag, true)]);
-    let senders = senders.map(|it| ok(SENT_BY, SENDER_OK, it));
-    let receivers = receivers.map(|it| ok(MEANT_FOR, RECEIVER_OK, it));
     senders.into_iter().chain(receivers).collect()
 }
 
@@ -209,8 +237,7 @@ fn known() -> Vec<Flow> {
         table::LOAD_CLIENT.call(),
         FIND_CLIENT.call(),
         REACH.call(),
-        PREPARE.call(),
-        COMMIT.call(),
+        DELIVER.call(),
     ]);
     let settled = both_ok().and(on(recorded(reg::SETTLED)));
 
@@ -291,37 +318,20 @@ fn fresh(family: Family) -> Vec<Flow> {
         let actions = before.into_iter().chain(port.to_vec()).chain(after);
         FRESH.flow(priority, matches, actions)
     };
-    // The userspace datapath takes a datagram apart again after conntrack, which has seen it whole.
-    let fragment = |reply: bool| on(FRAGMENT).tracked().is(CtState::REPLY, reply);
     let icmp = [
         Action::copy(Field::IcmpType(family), ICMP_TYPE),
         Action::copy(Field::IcmpCode(family), ICMP_CODE),
     ];
-    let tracked_icmp = [
-        Action::copy(Field::CtSourcePort.bits(0, 8), ICMP_TYPE),
-        Action::copy(Field::CtDestinationPort.bits(0, 8), ICMP_CODE),
-    ];
     let lost = || drop_as(DropReason::NoConnection);
     let mut flows = vec![
         FRESH.flow(300, on(reg::REPLY_ONLY), lost()),
-        load(210, Match::icmp(family).and(fragment(false)), &tracked_icmp),
-        FRESH.flow(200, Match::icmp(family).and(on(FRAGMENT)), lost()),
         load(100, Match::icmp(family), &icmp),
         load(50, Match::ip(family), &[]),
     ];
-    for protocol in Protocol::ALL {
-        let of = || Match::transport(family, protocol);
-        let port = |from| [Action::copy(from, reg::DIALLED_PORT)];
-        flows.extend([
-            load(
-                200,
-                of().and(fragment(false)),
-                &port(Field::CtDestinationPort),
-            ),
-            load(200, of().and(fragment(true)), &port(Field::CtSourcePort)),
-            load(100, of(), &port(Field::DestinationPort(protocol))),
-        ]);
-    }
+    flows.extend(Protocol::ALL.map(|protocol| {
+        let port = Action::copy(Field::DestinationPort(protocol), reg::DIALLED_PORT);
+        load(100, Match::transport(family, protocol), &[port])
+    }));
     flows
 }
 
@@ -371,14 +381,19 @@ fn served() -> Vec<Flow> {
         refuse(200, fresh(Outcome::Refused), DropReason::NoEndpoint),
         drop(200, fresh(Outcome::Ignored), DropReason::NoEndpoint),
         drop(200, stateless, DropReason::NoConnection),
-        refuse(
-            190,
-            fresh(Outcome::Endpoint).and(in_mid_stream),
-            DropReason::NoConnection,
-        ),
         table::SERVED.flow(100, fresh(Outcome::Endpoint), translate),
         table::SERVED.flow(0, Match::any(), [LOCATE.call()]),
     ];
+    // The endpoint that had the connection is not known any more.
+    let at_service = [Outcome::Endpoint, Outcome::Refused, Outcome::Ignored];
+    let lost = at_service.map(|it| fresh(it).and(in_mid_stream.clone()));
+    flows.extend(lost.map(|it| refuse(210, it, DropReason::NoConnection)));
+    // The switch leaves at zero what a header that is cut short does not have.
+    let cut_short = Protocol::ALL
+        .map(|it| of(it).is(reg::DIALLED_PORT, 0_u8))
+        .into_iter();
+    let cut_short = cut_short.chain([is(reg::PROTOCOL, 0_u8)]);
+    flows.extend(cut_short.map(|it| drop(300, it.and(on(reg::FRESH)), DropReason::Malformed)));
     let refused = [on(reg::FRESH), on(REVIEWED), of(Protocol::Udp)];
     flows.extend(refused.map(|it| drop(200, excluded().and(it), DropReason::SourceNotAllowed)));
     flows.extend(moved.map(|it| table::SERVED.flow(200, it.and(on(REVIEWED)), [FORGET.call()])));

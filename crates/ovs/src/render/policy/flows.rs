@@ -11,9 +11,9 @@ use seine_model::policy::{
 use seine_model::{Family, Frontend, Protocol};
 
 use super::numbers::Number;
-use crate::openflow::{Action, Bits, CtState, Field, Flow, Match, Table};
+use crate::openflow::{Action, Bits, Field, Flow, Match, Table};
 use crate::pipeline::{Verdict, reg, table};
-use crate::render::forwarding::{FRAGMENT, is, on};
+use crate::render::forwarding::{is, on};
 
 /// Subroutine: sets [`reg::CLIENT_PORT`], while a rule names source ports.
 pub const LOAD_PORT: Table = Table(83);
@@ -289,16 +289,13 @@ fn prefixes(range: PortRange) -> impl Iterator<Item = Prefix> {
     })
 }
 
-fn load_port(family: Family, protocol: Protocol) -> [Flow; 4] {
+fn load_port(family: Family, protocol: Protocol) -> [Flow; 2] {
     let load = |priority, matches, from| {
         LOAD_PORT.flow(priority, matches, [Action::copy(from, reg::CLIENT_PORT)])
     };
     let fresh = || Match::transport(family, protocol).and(on(reg::FRESH));
-    let fragment = |reply: bool| (fresh().and(on(FRAGMENT)).tracked()).is(CtState::REPLY, reply);
     let known = Match::ip(family).tracked();
     [
-        load(300, fragment(false), Field::CtSourcePort),
-        load(300, fragment(true), Field::CtDestinationPort),
         load(200, fresh(), Field::SourcePort(protocol)),
         load(
             100,

@@ -5,7 +5,8 @@ use std::thread::{self, JoinHandle};
 
 use seine_ovs::daemon::{Stopper, Supervisor};
 
-use crate::{BRIDGE, datapath_type, run_dir};
+use super::{BRIDGE, run_dir};
+use crate::DATAPATH;
 
 pub struct Running {
     stopper: Stopper,
@@ -21,7 +22,7 @@ impl Running {
         let (started, stopper) = mpsc::channel();
         let (has_failed, outcome) = mpsc::channel();
         let thread = thread::spawn(move || {
-            let mut supervisor = Supervisor::start(run_dir(), datapath_type()).unwrap();
+            let mut supervisor = Supervisor::start(run_dir(), DATAPATH).unwrap();
             started.send(supervisor.stopper()).unwrap();
             supervisor.watch().unwrap();
             if outcome.recv() == Ok(true) {
