@@ -254,7 +254,9 @@ pub fn an_idle_connection_times_out_and_then_never_hangs(backend: Backend) {
         server.echo(&socket, b"after");
         direct.talk();
         pushed.reversed().talk();
-        for mut writer in [translated.client, translated_pushed.server] {
+        // Until the sweep, a switch may drop what the endpoint sends.
+        let pushed = (!backend.has(Difference::NoEviction)).then_some(translated_pushed.server);
+        for mut writer in [translated.client].into_iter().chain(pushed) {
             writer.write_all(b"anyone").unwrap();
             let error = writer.read(&mut [0]).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::ConnectionReset);

@@ -2,12 +2,15 @@
 
 use std::fs;
 use std::os::fd::AsRawFd;
+use std::thread;
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::{
     AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket,
 };
+use nix::time::ClockId;
 
 use super::Error;
 use crate::DatapathType;
@@ -75,5 +78,16 @@ mod tests {
     fn the_kernel_says_which_families_it_has() {
         assert_eq!(find_family("nlctrl"), Ok(()));
         assert_eq!(find_family("seine_has_none"), Err(Errno::ENOENT));
+    }
+}
+
+/// In the first ten seconds after boot, `ovs-vswitchd` 3.1 counts no processor. It would then open no
+/// socket for the kernel's upcalls, and never forward a packet.
+pub fn outwait_boot(datapath: DatapathType) {
+    const YOUNG: Duration = Duration::from_secs(10);
+    if datapath == DatapathType::System
+        && let Ok(uptime) = ClockId::CLOCK_MONOTONIC.now()
+    {
+        thread::sleep(YOUNG.saturating_sub(uptime.into()));
     }
 }

@@ -47,6 +47,7 @@ impl Supervisor {
     /// Returns once both daemons answer, in the calling thread's namespaces.
     pub fn start(run_dir: RunDir, datapath: DatapathType) -> Result<Self, Error> {
         kernel::require_module(datapath)?;
+        kernel::outwait_boot(datapath);
         let lock = claim(&run_dir)?;
         kernel::require_no_other_switch()?;
         let (sender, events) = mpsc::channel();

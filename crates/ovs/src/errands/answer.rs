@@ -199,7 +199,7 @@ mod tests {
                 true => PacketBuilder::ipv4([10, 0, 0, 1], [10, 0, 0, 2], 9),
                 false => PacketBuilder::ipv6([0xfd; 16], [0xfc; 16], 9),
             };
-            let protocol = random.choice([0, 1, 6, 17, 44, 58, 132]).unwrap();
+            let protocol = random.choice([1, 6, 17, 44, 58, 132, 253]).unwrap();
             let body = Vec::from_iter((0..random.usize(..80)).map(|_| random.u8(..)));
             let mut bytes = Vec::new();
             ip.write(&mut bytes, IpNumber(protocol), &body).unwrap();

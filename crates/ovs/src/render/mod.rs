@@ -6,7 +6,7 @@ pub mod neighbours;
 pub mod policy;
 pub mod services;
 #[cfg(test)]
-pub mod snapshot;
+mod tests;
 pub mod trap;
 
 use std::collections::BTreeMap;

@@ -48,11 +48,14 @@ impl Drop for Running {
 /// Prints the flows that were used, and the connections.
 fn describe() {
     let flows = run_dir().run("ovs-ofctl", &["-O", "OpenFlow15", "dump-flows", BRIDGE], "");
-    let flows = flows.unwrap_or_default();
+    let flows = flows.unwrap_or_else(|error| format!("s, {error}"));
     let used = flows.lines().filter(|it| !it.contains("n_packets=0,"));
     for (_, flow) in used.filter_map(|line| line.split_once("s, ")) {
         println!("{flow}");
     }
     let connections = run_dir().call("dpctl/dump-conntrack", &["-m"]);
-    println!("{}", connections.unwrap_or_default());
+    println!(
+        "{}",
+        connections.unwrap_or_else(|error| format!("s, {error}"))
+    );
 }

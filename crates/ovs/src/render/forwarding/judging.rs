@@ -89,11 +89,13 @@ fn choose_source(datapath: DatapathType, node: &NodeNetwork) -> Vec<Flow> {
     for cidr in node.pod_cidrs.iter() {
         let family = Match::ip(cidr.family());
         flows.extend(masked().map(|it| choose(200, it.and(family.clone()), Source::Gateway)));
-        // Translating an address to itself ends `ovs-vswitchd` 3.1.
-        if datapath == DatapathType::Netdev {
-            let already = from_host().at(reg::ADDRESS, cidr.gateway());
-            flows.push(choose(250, already, Source::Kept));
-        }
+        let already = client(Side::Host).at(reg::ADDRESS, cidr.gateway());
+        flows.push(match datapath {
+            // So that it gets another port if a translated connection has this one.
+            DatapathType::System => choose(250, already, Source::Gateway),
+            // Translating an address to itself ends `ovs-vswitchd` 3.1.
+            DatapathType::Netdev => choose(250, already, Source::Kept),
+        });
     }
     flows
 }

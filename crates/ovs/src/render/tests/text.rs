@@ -4,7 +4,7 @@ use std::fmt::Write as _;
 use std::io::Write as _;
 use std::process::{Command, Stdio};
 
-use super::Part;
+use crate::render::Part;
 
 /// The groups, and the flows by table and priority. Open vSwitch must be able to parse them all.
 pub fn text<'a>(parts: impl IntoIterator<Item = &'a Part>) -> String {

@@ -1,0 +1,272 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use seine_model::policy::{
+    Action, Direction, GroupId, Groups, Log, Member, NamedPort, Peers, Policy, PolicyId,
+    PolicyKind, PolicyName, Port, PortRange, Rank, Rule, RuleId, Selection, Subject, Traffic,
+};
+use seine_model::{DesiredState, Exit, Frontend, Kind, Protocol, RowKey, Update};
+
+use super::{link, parse, render_all};
+use crate::DatapathType;
+use crate::openflow::Flow;
+use crate::render::{Owner, Part, Renderers, Site};
+
+fn group(number: u64) -> Groups {
+    Groups::from_iter([GroupId(number)])
+}
+
+fn ports(destination: Port, source: PortRange) -> Traffic {
+    Traffic::Ports {
+        protocol: Protocol::Tcp,
+        destination,
+        source,
+    }
+}
+
+/// It drops what group 2 sends to group 1.
+fn rule(priority: u16, port_count: u16) -> Rule {
+    let port = |nth: u16| ports(Port::Range(PortRange::one(1001 + 2 * nth)), PortRange::ALL);
+    Rule {
+        id: RuleId(priority.into()),
+        name: None,
+        direction: Direction::Ingress,
+        rank: Rank::Tiered {
+            tier: 250,
+            priority: f64::from(priority).try_into().unwrap(),
+            index: 0,
+        },
+        action: Action::Drop,
+        log: None,
+        applied_to: group(1),
+        peers: Peers::In(group(2)),
+        traffic: (0..port_count).map(port).collect(),
+    }
+}
+
+fn policy(id: u64, rules: Vec<Rule>) -> Update {
+    let name = PolicyName {
+        kind: PolicyKind::Cluster,
+        namespace: None,
+        name: "policy".into(),
+    };
+    let policy = Policy {
+        name,
+        generation: 1,
+        rules,
+    };
+    Update::Policy(PolicyId(id), Some(Arc::new(policy)))
+}
+
+fn peer(number: u8, groups: Option<Groups>) -> Update {
+    let address = IpAddr::from(Ipv4Addr::new(10, 244, 2, number));
+    Update::Member(Member::Addresses(address.into()), groups)
+}
+
+fn subject(number: u16, groups: Groups) -> Update {
+    let selection = Selection {
+        groups,
+        ..Selection::default()
+    };
+    Update::Subject(link(number), Some(Subject::Selected(selection)))
+}
+
+/// What a switch would hold.
+struct Agent {
+    state: DesiredState,
+    renderers: Renderers,
+    parts: BTreeMap<Owner, Part>,
+    limit: usize,
+}
+
+impl Agent {
+    fn new(limit: usize) -> Self {
+        Self {
+            state: DesiredState::default(),
+            renderers: Renderers::new(limit),
+            parts: BTreeMap::new(),
+            limit,
+        }
+    }
+
+    /// Returns the rows that failed.
+    fn render(&mut self, rows: Option<&[RowKey]>) -> Vec<RowKey> {
+        let site = Site {
+            state: &self.state,
+            datapath: DatapathType::System,
+            ports: &BTreeMap::new(),
+        };
+        let rendered = self.renderers.render(site, Kind::Policy, rows);
+        for (owner, part) in rendered.parts {
+            match part {
+                Some(part) => self.parts.insert(owner, part),
+                None => self.parts.remove(&owner),
+            };
+        }
+        rendered.failures.iter().map(|it| it.row).collect()
+    }
+
+    fn apply(&mut self, updates: impl IntoIterator<Item = Update>) -> Vec<RowKey> {
+        let mut rows = Vec::new();
+        for update in updates {
+            rows.push(update.key());
+            self.state.update(update);
+        }
+        self.render(Some(&rows))
+    }
+
+    fn successor(&self) -> Self {
+        let mut next = Self::new(self.limit);
+        next.state = self.state.clone();
+        for (owner, part) in &self.parts {
+            next.renderers.adopt(*owner, &part.memo);
+        }
+        next.render(None);
+        next
+    }
+
+    fn flows(&self) -> BTreeSet<Flow> {
+        self.parts
+            .values()
+            .flat_map(|it| it.flows.clone())
+            .collect()
+    }
+}
+
+#[test]
+fn the_flows_of_each_kind_of_rule() {
+    let range = PortRange::new(8000, 8011).unwrap();
+    let service = Frontend {
+        address: parse("10.96.0.1:80"),
+        protocol: Protocol::Tcp,
+    };
+    let icmp = Traffic::Icmp {
+        kind: Some(8),
+        code: None,
+    };
+    let rules = vec![
+        Rule {
+            action: Action::Pass,
+            traffic: [ports(Port::Range(range), PortRange::one(53)), icmp].into(),
+            ..rule(1, 0)
+        },
+        Rule {
+            direction: Direction::Egress,
+            action: Action::Reject,
+            log: Some(Log::default()),
+            traffic: [Traffic::Any].into(),
+            ..rule(2, 0)
+        },
+        Rule {
+            rank: Rank::Kubernetes,
+            action: Action::Allow,
+            traffic: [ports(Port::Named("web".into()), PortRange::ALL)].into(),
+            ..rule(3, 0)
+        },
+        Rule {
+            rank: Rank::Isolation,
+            peers: Peers::Any,
+            traffic: [Traffic::Any].into(),
+            ..rule(4, 0)
+        },
+    ];
+    let web = NamedPort {
+        name: "web".into(),
+        protocol: Protocol::Tcp,
+        number: 8080,
+    };
+    let selection = Selection {
+        groups: group(1),
+        ports: [web].into(),
+        exits: [Exit::Address(parse("198.18.0.200"))].into_iter().collect(),
+    };
+    let mut state = DesiredState::default();
+    for update in [
+        policy(1, rules),
+        peer(2, Some(group(2))),
+        Update::Member(Member::Service(service), Some(group(2))),
+        Update::Subject(link(1), Some(Subject::Selected(selection))),
+    ] {
+        state.update(update);
+    }
+    let text = render_all(&state, DatapathType::System, &[Kind::Policy]);
+    insta::assert_snapshot!("policy", text);
+}
+
+#[test]
+fn a_rule_takes_the_sum_of_its_peers_pods_and_ports() {
+    let mut agent = Agent::new(1000);
+    agent.apply((0..50).map(|it| peer(it, Some(group(2)))));
+    agent.apply((0..20).map(|it| subject(it, group(1))));
+    let before = agent.flows().len();
+    agent.apply([policy(1, vec![rule(1, 10)])]);
+    // Two decide and two count.
+    assert!((50 + 20 + 10..=50 + 20 + 10 + 4).contains(&(agent.flows().len() - before)));
+}
+
+#[test]
+fn a_new_priority_changes_no_other_flow() {
+    let mut agent = Agent::new(10_000);
+    agent.apply([peer(1, Some(group(2))), subject(1, group(1))]);
+    agent.apply([policy(0, (1..100).map(|it| rule(10 * it, 1)).collect())]);
+    for priority in [1, 505, 506, 504, 5000] {
+        let before = agent.flows();
+        agent.apply([policy(priority.into(), vec![rule(priority, 1)])]);
+        assert!(agent.flows().is_superset(&before), "{priority}");
+    }
+}
+
+#[test]
+fn a_policy_that_outgrows_the_limit_isolates_its_own_pods_until_it_shrinks() {
+    let mut agent = Agent::new(64);
+    let bystander = Rule {
+        applied_to: group(3),
+        ..rule(9, 2)
+    };
+    agent.apply([subject(1, group(1)), subject(2, group(3))]);
+    assert_eq!(
+        agent.apply([policy(1, vec![rule(1, 2)]), policy(2, vec![bystander])]),
+        []
+    );
+    let before = agent.flows().len();
+    let refused = [RowKey::Subject(link(1))];
+    assert_eq!(agent.apply([policy(1, vec![rule(1, 100)])]), refused);
+    assert_eq!(agent.apply([peer(1, None)]), refused);
+    assert!(agent.flows().len() < before);
+    assert_eq!(agent.apply([policy(1, vec![rule(1, 2)])]), []);
+    assert_eq!(agent.flows().len(), before);
+}
+
+#[test]
+fn any_changes_end_in_what_a_new_agent_would_write() {
+    for seed in 0..20 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut agent = Agent::new([40, 1000][seed as usize % 2]);
+        agent.render(None);
+        for _ in 0..40 {
+            let groups = |random: &mut fastrand::Rng| {
+                Groups::from_iter((0..random.u8(..3)).map(|_| GroupId(random.u64(..4))))
+            };
+            let id = random.u8(..4);
+            agent.apply([match random.u8(..7) {
+                0 => peer(id, None),
+                1 => peer(id, Some(groups(&mut random))),
+                2 => Update::Subject(link(id.into()), random.bool().then_some(Subject::Isolated)),
+                3 => subject(id.into(), groups(&mut random)),
+                4 => Update::Policy(PolicyId(id.into()), None),
+                _ => {
+                    let rules = (0..random.u8(..4)).map(|_| Rule {
+                        direction: random.choice(Direction::ALL).unwrap(),
+                        applied_to: groups(&mut random),
+                        peers: Peers::In(groups(&mut random)),
+                        log: random.bool().then(Log::default),
+                        ..rule(random.u16(1..9), random.u16(..5))
+                    });
+                    policy(id.into(), rules.collect())
+                }
+            }]);
+            assert_eq!(agent.successor().parts, agent.parts, "seed {seed}");
+        }
+    }
+}
