@@ -90,6 +90,14 @@ impl Cluster {
         self.lab.options().datapath
     }
 
+    /// A size of many fragments. Open vSwitch's userspace datapath takes no more than 32.
+    pub fn huge_datagram(&self) -> usize {
+        match self.datapath() {
+            Datapath::Ebpf => 60_000,
+            Datapath::Ovs => 36_000,
+        }
+    }
+
     pub fn switch(&self, node: Node) -> Switch<'_> {
         Switch::new(self, node)
     }

@@ -53,6 +53,8 @@ pub mod table {
     pub const SERVED: Table = Table(18);
     /// Where a fresh connection's packet goes once it has its entry.
     pub const COMMITTED: Table = Table(46);
+    /// Subroutine, of learned flows: loads an SCTP association, and translates a reply.
+    pub const ASSOCIATIONS: Table = Table(50);
     /// Subroutine: puts the client's address in [`super::reg::ADDRESS`].
     pub const LOAD_CLIENT: Table = Table(57);
     /// Sends an answer that the agent made to its destination, by [`super::reg::CLIENT_LINK`].

@@ -64,10 +64,15 @@ fn targets(cluster: &Cluster, stacks: &[&Stack]) -> Result<(Vec<Server>, Vec<Soc
 }
 
 /// Every size around the Pods' `mtu` and the link's, and some far from them.
-pub fn any_size_returns_whole(client: &Stack, to: SocketAddr, mtu: usize) -> Result<()> {
+pub fn any_size_returns_whole(
+    cluster: &Cluster,
+    client: &Stack,
+    to: SocketAddr,
+    mtu: usize,
+) -> Result<()> {
     let (flow, mut sizes) = (
         client.flow(to)?,
-        (mtu - 100..mtu + 100).chain([0, 1, 4000, 60_000]),
+        (mtu - 100..mtu + 100).chain([0, 1, 4000, cluster.huge_datagram()]),
     );
     Ok(sizes.try_for_each(|size| flow.echo(size))?)
 }
@@ -83,7 +88,7 @@ fn datagrams_of_any_size_return_whole(cluster: &Cluster) -> Result<()> {
     let (_servers, addresses) = targets(cluster, &[near, far, client])?;
     let mtu = client.mtu("eth0")?;
     for to in addresses {
-        any_size_returns_whole(client, to, mtu)?;
+        any_size_returns_whole(cluster, client, to, mtu)?;
     }
     let (_servers, addresses) = targets(cluster, &[outside])?;
     for to in addresses {
@@ -105,11 +110,15 @@ fn fragments_may_come_in_reverse(cluster: &Cluster) -> Result<()> {
     } = cluster;
     let (_servers, addresses) = targets(cluster, &[near, far])?;
     let mut addresses = addresses.into_iter();
-    addresses.try_for_each(|to| reversed_fragments_return_whole(client, to))
+    addresses.try_for_each(|to| reversed_fragments_return_whole(cluster, client, to))
 }
 
-pub fn reversed_fragments_return_whole(client: &Stack, to: SocketAddr) -> Result<()> {
-    for size in [1300, 4000, 60_000] {
+pub fn reversed_fragments_return_whole(
+    cluster: &Cluster,
+    client: &Stack,
+    to: SocketAddr,
+) -> Result<()> {
+    for size in [1300, 4000, cluster.huge_datagram()] {
         let flow = client.flow(to)?;
         flow.echo_with(size, |payload| in_fragments(client, &flow, payload, true))?;
     }

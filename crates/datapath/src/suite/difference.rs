@@ -7,7 +7,7 @@
 pub enum Difference {
     /// It holds fragments until their datagram is whole, and need not count those that it drops.
     Reassembles,
-    /// It takes at most 32 fragments of a datagram and 1,000 in all, one datagram with an id at a
+    /// It takes at most 32 fragments of a datagram and 5,000 in all, one datagram with an id at a
     /// time, and no ICMP error about a fragment.
     FewFragments,
     /// Its connections are known by addresses and ports alone, whichever link they come by.

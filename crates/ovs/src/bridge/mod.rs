@@ -14,9 +14,11 @@ use crate::DatapathType;
 use crate::daemon::ovsdb::{self, Database, Map, RESTORE_WAIT, ROOT, Set, Uuid};
 use crate::daemon::{Error, RunDir};
 use crate::openflow::Port;
-use crate::pipeline::port;
+use crate::pipeline::{port, table};
 
 const OWNER: (&str, &str) = ("owner", "seine");
+/// On the userspace datapath, where an association takes two.
+const MOST_SCTP_FLOWS: u32 = 65_536;
 const IN_BAND: (&str, &str) = ("disable-in-band", "true");
 const PROTOCOLS: [&str; 2] = ["OpenFlow13", "OpenFlow15"];
 /// The highest number that a port can ask for.
@@ -114,10 +116,14 @@ impl Bridge {
                 settings["datapath_type"] = self.kind().into();
                 settings["external_ids"] = ovsdb::map([OWNER]);
                 settings["ports"] = ovsdb::inserted("port");
+                let learned = [(table::ASSOCIATIONS.0, ovsdb::inserted("table"))];
+                settings["flow_tables"] = ovsdb::map(learned);
+                let limit = json!({"flow_limit": MOST_SCTP_FLOWS, "overflow_policy": "evict"});
                 let interface = json!({"name": self.name, "type": "internal"});
                 let port = json!({"name": self.name, "interfaces": ovsdb::inserted("interface")});
                 let adoption = json!([["bridges", "insert", ovsdb::inserted("bridge")]]);
                 operations.extend([
+                    ovsdb::insert("Flow_Table", "table", limit),
                     ovsdb::insert("Interface", "interface", interface),
                     ovsdb::insert("Port", "port", port),
                     ovsdb::insert("Bridge", "bridge", settings),

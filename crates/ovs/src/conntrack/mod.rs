@@ -20,6 +20,8 @@ const HANDSHAKE: Duration = Duration::from_secs(30);
 const CLOSED: Duration = Duration::from_secs(10);
 /// The userspace datapath drops any fragment but the last that is shorter. It allows no less.
 const SHORTEST_FRAGMENT: &str = "400";
+/// Those that it holds at a time. It allows no more.
+const MOST_FRAGMENTS: &str = "5000";
 
 pub struct Tracker<'a> {
     run_dir: &'a RunDir,
@@ -54,6 +56,7 @@ impl<'a> Tracker<'a> {
             self.call("dpctl/ct-set-maxconns", &[&capacity])?;
             // It would drop a SYN on the ports of a connection whose client has vanished.
             self.call("dpctl/ct-disable-tcp-seq-chk", &[])?;
+            self.call("dpctl/ipf-set-max-nfrags", &[MOST_FRAGMENTS])?;
             for family in ["v4", "v6"] {
                 self.call("dpctl/ipf-set-min-frag", &[family, SHORTEST_FRAGMENT])?;
             }

@@ -1,5 +1,6 @@
 //! `ovsdb-server` and `ovs-vswitchd`: how they are run, and how they are spoken to.
 
+mod buffers;
 mod control;
 mod database;
 mod error;

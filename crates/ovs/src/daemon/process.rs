@@ -18,7 +18,7 @@ use nix::unistd::Pid;
 use tracing::{error, info, warn};
 
 use super::tool::{self, PATIENCE};
-use super::{Error, RunDir, database};
+use super::{Error, RunDir, buffers, database};
 
 const GLANCE: Duration = Duration::from_millis(3);
 /// How long a daemon may take over SIGTERM.
@@ -125,7 +125,8 @@ impl Process {
             relay: None,
         };
         process.relay = Some(thread::spawn(move || {
-            log.into_iter().for_each(|log| relay(daemon, log, &tail));
+            log.into_iter()
+                .for_each(|log| relay(daemon, id, log, &tail));
             on_end(id);
         }));
         process.wait_for_answer(daemon, run_dir)?;
@@ -193,7 +194,7 @@ impl Drop for Process {
 }
 
 /// Passes a daemon's lines on, each at its own level.
-fn relay(daemon: Daemon, log: impl Read, tail: &Tail) {
+fn relay(daemon: Daemon, id: u32, log: impl Read, tail: &Tail) {
     for line in BufReader::new(log).split(b'\n').map_while(Result::ok) {
         let line = String::from_utf8_lossy(&line).into_owned();
         match line.split_once(' ') {
@@ -201,6 +202,12 @@ fn relay(daemon: Daemon, log: impl Read, tail: &Tail) {
             Some(("WARN", text)) => warn!("{daemon}: {text}"),
             Some(("ERR" | "EMER", text)) => error!("{daemon}: {text}"),
             _ => warn!("{daemon}: {line}"),
+        }
+        // It says so once it has opened the port's socket.
+        if line.contains(": added interface ")
+            && let Err(error) = buffers::enlarge(id)
+        {
+            warn!(%error, "cannot enlarge {daemon}'s buffers, so bursts may lose packets");
         }
         tail.push(line);
     }

@@ -129,6 +129,9 @@ impl From<Conntrack> for Action {
 pub enum Nat {
     /// As the entry says.
     Recorded,
+    /// The same, for a commit.
+    RecordedSource,
+    RecordedDestination,
     /// The port changes only after a clash. The unspecified address stands for the packet's own.
     Source(IpAddr),
     /// The same, to a port in this range.
@@ -219,6 +222,8 @@ impl fmt::Display for Conntrack {
         match self.nat {
             None => {}
             Some(Nat::Recorded) => f.write_str(",nat")?,
+            Some(Nat::RecordedSource) => f.write_str(",nat(src)")?,
+            Some(Nat::RecordedDestination) => f.write_str(",nat(dst)")?,
             Some(Nat::Source(address)) => write!(f, ",nat(src={address})")?,
             Some(Nat::SourceWithin(address, Ports { first, last })) => {
                 write!(f, ",nat(src={}-{last})", SocketAddr::new(address, first))?;

@@ -67,6 +67,7 @@ impl fmt::Display for Flow {
 pub struct CtState;
 
 impl CtState {
+    pub const NEW: Bits = Field::CtState.bits(0, 1);
     pub const REPLY: Bits = Field::CtState.bits(3, 1);
     pub const RELATED: Bits = Field::CtState.bits(2, 1);
     pub const INVALID: Bits = Field::CtState.bits(4, 1);

@@ -46,7 +46,7 @@ fn pods_on_every_node_leave_from_the_egress_ip_with_any_size(cluster: &Cluster) 
             server
                 .addresses
                 .iter()
-                .try_for_each(|&to| carries_any_size(pod, to))?;
+                .try_for_each(|&to| carries_any_size(cluster, pod, to))?;
         }
         let bystander = &cluster.client;
         leaves_from(
@@ -57,7 +57,7 @@ fn pods_on_every_node_leave_from_the_egress_ip_with_any_size(cluster: &Cluster) 
     })
 }
 
-fn carries_any_size(pod: &Stack, to: SocketAddr) -> Result<()> {
+fn carries_any_size(cluster: &Cluster, pod: &Stack, to: SocketAddr) -> Result<()> {
     pod.connect(to)?.echo(1 << 20)?;
     let full = pod.mtu("eth0")? - udp_overhead(to);
     // This reply fits the link of `outside`, which therefore forbids cutting it. It is lost, and the
@@ -66,7 +66,7 @@ fn carries_any_size(pod: &Stack, to: SocketAddr) -> Result<()> {
     lesson.socket.send(&vec![0; full + 1])?;
     lesson.ask(TIMEOUT)?;
     let flow = pod.flow(to)?;
-    for size in (full - 2..full + 80).chain([0, 4000, 60_000]) {
+    for size in (full - 2..full + 80).chain([0, 4000, cluster.huge_datagram()]) {
         flow.echo(size)?;
     }
     Ok(())

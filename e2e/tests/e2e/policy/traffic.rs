@@ -102,7 +102,8 @@ fn no_fragment_of_a_denied_datagram_arrives_in_either_order(grid: &Grid) -> Resu
         let counts = TARGETS.map(|target| names.map(|name| grid.pod(target).counter(name)));
         counts.into_iter().flatten().collect()
     };
-    let cases = [(4000, false), (4000, true), (60_000, false), (60_000, true)];
+    let huge = grid.cluster.huge_datagram();
+    let cases = [(4000, false), (4000, true), (huge, false), (huge, true)];
 
     let before = fragments_received()?;
     for port in [80, 81] {

@@ -64,12 +64,12 @@ fn a_nodes_large_datagram_to_another_nodes_port_does_not_narrow_the_tunnel(
         send_too_big(&home, to.udp)?;
         // Only IPv4 can afford to learn from the error, since its tunnel packets may be cut.
         if to.udp.is_ipv4() {
-            any_size_returns_whole(&home, to.udp, mtu)?;
+            any_size_returns_whole(cluster, &home, to.udp, mtu)?;
         } else {
             home.flow(to.udp)?.echo(mtu - udp_overhead(to.udp))?;
         }
         for &direct in &ways.server.addresses {
-            any_size_returns_whole(client, direct, mtu)?;
+            any_size_returns_whole(cluster, client, direct, mtu)?;
             client.connect(direct)?.echo(1 << 20)?;
         }
     }
@@ -94,8 +94,8 @@ fn datagrams_of_any_size_and_reversed_fragments_return_whole(cluster: &Cluster) 
             let mut clients = vec![outside, client];
             clients.extend(node.addresses.contains(&to.ip()).then_some(&node));
             for from in clients {
-                any_size_returns_whole(from, to, mtu)?;
-                reversed_fragments_return_whole(from, to)?;
+                any_size_returns_whole(cluster, from, to, mtu)?;
+                reversed_fragments_return_whole(cluster, from, to)?;
             }
         }
     }
@@ -118,9 +118,12 @@ fn no_fragment_of_a_denied_datagram_arrives_in_either_order(cluster: &Cluster) -
         )?;
         for client in clients {
             for to in denied.all() {
-                for (size, reversed) in
-                    [(4000, false), (4000, true), (60_000, false), (60_000, true)]
-                {
+                for (size, reversed) in [
+                    (4000, false),
+                    (4000, true),
+                    (cluster.huge_datagram(), false),
+                    (cluster.huge_datagram(), true),
+                ] {
                     in_fragments(client, &client.flow(to.udp)?, &vec![0; size], reversed)?;
                 }
             }
@@ -135,7 +138,7 @@ fn no_fragment_of_a_denied_datagram_arrives_in_either_order(cluster: &Cluster) -
 
         for client in clients {
             for to in allowed.all() {
-                reversed_fragments_return_whole(client, to.udp)?;
+                reversed_fragments_return_whole(cluster, client, to.udp)?;
             }
         }
         ensure!(fragments()? > 0, "no fragment is counted");

@@ -159,7 +159,14 @@ impl<'a> Trial<'a> {
         let judgement = cluster.judge(c);
         let backend = self.backend;
         let is_ping = (c.icmp_type, c.icmp_code) == (echo_types(c.source).0, 0);
-        let is_untracked = c.protocol == icmp_protocol(c.source.ip()) && !is_ping;
+        let is_untracked = match c.protocol {
+            // One datapath's ICMP error means nothing to another that expects an ABORT.
+            SCTP => backend.partner.is_some() && backend.has(Difference::SctpAlwaysJudged),
+            protocol if protocol == icmp_protocol(c.source.ip()) => {
+                !is_ping && backend.has(Difference::TracksFewIcmpMessages)
+            }
+            _ => false,
+        };
         let is_far = {
             let node = |end: SocketAddr| self.resident_at(end.ip()).map(|it| it.node);
             node(c.source)
@@ -167,10 +174,7 @@ impl<'a> Trial<'a> {
                 .is_some_and(|(one, other)| one != other)
         };
         let is_answer_lost = is_untracked && is_far && judgement.egress.action() == Action::Allow;
-        if is_answer_lost
-            && judgement.action() == Action::Reject
-            && backend.has(Difference::TracksFewIcmpMessages)
-        {
+        if is_answer_lost && judgement.action() == Action::Reject {
             return;
         }
         let id = self.outcomes.values().sum::<usize>() as u16;

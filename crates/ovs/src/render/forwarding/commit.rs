@@ -174,8 +174,15 @@ fn mask(datapath: DatapathType, family: Family, node: &NodeNetwork) -> Vec<Flow>
         let masked = || Match::ip(family).is(reg::SOURCE, source);
         let follow = Conntrack::lookup(zone).nat(Nat::Recorded).then(MASKED);
         let open = Conntrack::commit(zone).force().nat(nat).then(MASKED);
+        // `ovs-vswitchd` 3.1.0 damages an ICMPv6 error when it changes its source.
+        let before = Action::set_address(Field::Source(family), address);
+        let before = (datapath == DatapathType::Netdev).then_some(before);
         flows.extend([
-            MASK.flow(200, masked().and(on(reg::RELATED)), [follow.into()]),
+            MASK.flow(
+                200,
+                masked().and(on(reg::RELATED)),
+                before.into_iter().chain([follow.into()]),
+            ),
             MASK.flow(100, masked(), [open.into()]),
             MASKED.flow(100, masked().and(from(address.into())), [OUTPUT.call()]),
         ]);

@@ -122,6 +122,8 @@ pub const WAY: Bits = reg::FORWARDING.bits(7, 2);
 pub const LEARNED: Bits = flag(9);
 /// It is a fragment, and the datapath has hashed it.
 pub const HASHED: Bits = flag(10);
+/// Its connection has had no reply, and has been made to translate it.
+pub const RETRANSLATED: Bits = flag(11);
 
 /// The port that a packet leaves by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -13,11 +13,10 @@ use super::on;
 use super::tracking::{FRAGMENT, masks};
 use crate::install::Cookie;
 use crate::openflow::{Action, Bits, Field, Flow, Learn, Match, Spec, Table};
+use crate::pipeline::table::ASSOCIATIONS;
 use crate::pipeline::{Answer, Link, Source, drop_as, reg, table};
 use crate::render::policy::LOAD_PORT;
 
-/// Subroutine, of learned flows: loads an association and sets [`LEARNED`]. It translates a reply.
-const ASSOCIATIONS: Table = Table(50);
 const LOOKED_UP: Table = Table(51);
 /// Subroutine: puts the source that the server sees in [`reg::ADDRESS`] and [`reg::CLIENT_PORT`].
 const SEEN: Table = Table(52);
@@ -32,7 +31,6 @@ const DESTINATION_PORT: Bits = Field::DestinationPort(Protocol::Sctp).all();
 
 /// Seven of SCTP's usual heartbeats.
 const IDLE_SECONDS: u16 = 210;
-const MOST_FLOWS: u32 = 16_384;
 
 pub fn flows(family: Family, node: &NodeNetwork) -> Vec<Flow> {
     let mut flows = look_up(family);
@@ -254,7 +252,8 @@ fn learn(
         cookie: Cookie::of(Kind::Node, "SCTP associations").0,
         idle_timeout: IDLE_SECONDS,
         hard_timeout: 0,
-        limit: Some(MOST_FLOWS),
+        // The table has one. With one here, the switch would count them all for each.
+        limit: None,
         delete_learned: true,
         specs,
     }))

@@ -14,7 +14,7 @@ use super::entry::{arrives_by, from, to};
 use super::layout::{
     ABANDONED, COMMIT, DELIVER, FIND_CLIENT, FIND_SERVER, FLAGS, FORGET, FRESH, HAS_SUBJECT,
     INVALID, KNOWN, LOCATE, MEANT_FOR, OPENING, REACH, RECALL, RECEIVER_OK, REHEAD, REOPEN,
-    RESTORE, REVIEWED, SENDER_OK, SENT_BY, TALLY, TO_PEER, TRACK, TRACKED,
+    RESTORE, RETRANSLATED, REVIEWED, SENDER_OK, SENT_BY, TALLY, TO_PEER, TRACK, TRACKED,
 };
 use super::{is, on};
 use crate::DatapathType;
@@ -46,9 +46,10 @@ pub fn flows(datapath: DatapathType, node: &NodeNetwork) -> Vec<Flow> {
     let mut flows = tracked();
     flows.extend(ends(node));
     flows.extend(known());
-    if datapath == DatapathType::Netdev {
-        flows.extend(track_errors_v6(node));
-    }
+    flows.extend(match datapath {
+        DatapathType::System => Family::ALL.into_iter().flat_map(unanswered).collect(),
+        DatapathType::Netdev => track_errors_v6(node),
+    });
     flows.extend(served());
     for family in Family::ALL {
         flows.extend(track(family, node));
@@ -72,6 +73,25 @@ fn track(family: Family, node: &NodeNetwork) -> Vec<Flow> {
         TRACK.flow(200, to(address.into()), actions)
     }));
     flows
+}
+
+/// Until a connection has had a reply, the kernel translates its packets only at a commit.
+fn unanswered(family: Family) -> [Flow; 2] {
+    let new = || {
+        Match::ip(family)
+            .tracked()
+            .and(on(CtState::NEW))
+            .is(RETRANSLATED, false)
+    };
+    let again = |nat: Nat| {
+        let commit = Conntrack::commit(zone::MAIN).nat(nat).then(TRACKED);
+        [Action::set(RETRANSLATED, true), commit.into()]
+    };
+    let translated = on(recorded(reg::TRANSLATED));
+    [
+        TRACKED.flow(90, new().and(translated), again(Nat::RecordedDestination)),
+        TRACKED.flow(70, new(), again(Nat::RecordedSource)),
+    ]
 }
 
 /// `ovs-vswitchd` 3.1.0 damages an ICMPv6 error when it changes its source. So a flow does that first.
