@@ -12,10 +12,13 @@ endif
 # Cargo keeps its own count of jobs.
 unexport MAKEFLAGS MFLAGS
 
+TEST := cargo test $(RUNNER) --workspace --locked --no-fail-fast
+# `--all-targets` leaves out the two that `cargo test` does not run by itself.
+ALL := --all-targets --test userspace --test module
 LINT := cargo
 LINTED := --workspace --locked --target-dir $(TARGET)/lint
 
-.PHONY: build demo test test-all run-tests lint dist setup
+.PHONY: build demo test test-all test-ovs test-kernel run-tests lint dist setup
 
 build: setup
 	cargo build --release --locked -p seine -p seine-lab
@@ -31,21 +34,40 @@ demo: build
 test: export CARGO_INCREMENTAL = 0
 test: setup
 	cargo fmt --check
-	cargo build --workspace --all-targets --locked
+	cargo build --workspace $(ALL) --locked
 	$(MAKE) --jobs=2 run-tests lint LINT='CARGO_BUILD_JOBS=1 nice -n 19 cargo'
+	$(MAKE) --jobs=2 --output-sync kernel-ebpf-geneve kernel-ovs-geneve KERNEL_TESTS=tunnels::geneve
 
 # Adds the slow end-to-end tests that `test` reports as ignored.
-test-all: export TEST_FLAGS = --include-ignored
 test-all: test
+	$(call with_labs,$(TEST) --test e2e -- --ignored)
+
+# All that `test` runs a sample of on Open vSwitch's userspace datapath.
+test-ovs: setup
+	cargo build --workspace $(ALL) --locked
+	$(TEST) --test userspace
+	$(call with_labs,SEINE_DATAPATH=ovs $(TEST) --test e2e -- --include-ignored)
+
+# The same for the oldest kernel, under QEMU. With `-j2`, two run at a time.
+KERNEL_RUNS := kernel-ebpf-vxlan kernel-ebpf-geneve kernel-ovs-vxlan kernel-ovs-geneve
+.PHONY: $(KERNEL_RUNS)
+test-kernel: $(KERNEL_RUNS)
+$(KERNEL_RUNS): kernel-%: setup
+	scripts/kernel/suite $(subst -, ,$*) $(KERNEL_TESTS)
 
 # The tests start labs of their own, so a running one is taken down first.
+DOWN := $(SUDO) $(TARGET)/debug/seine-lab down
+with_labs = $(DOWN) && trap '$(DOWN)' EXIT && trap 'exit 130' INT TERM && $(1)
+
+OVS_SAMPLE := common:: beside_ebpf::the_tunnel policy_reference:: policy_counters::a_logged \
+	policy_reject::sockets egress_capture::a_pod_leaves steering_paths::each_client affinity::a_client_keeps
+
 run-tests:
-	$(SUDO) $(TARGET)/debug/seine-lab down
-	trap '$(SUDO) $(TARGET)/debug/seine-lab down' EXIT; trap 'exit 130' INT TERM; \
-	cargo test $(RUNNER) --workspace --locked --no-fail-fast -- $(TEST_FLAGS)
+	$(call with_labs,$(TEST))
+	$(TEST) --test userspace -- $(OVS_SAMPLE)
 
 lint:
-	$(LINT) clippy $(LINTED) --all-targets -- -D warnings
+	$(LINT) clippy $(LINTED) $(ALL) -- -D warnings
 	$(LINT) check $(LINTED)
 
 dist: build

@@ -52,9 +52,9 @@ pub mod table {
     /// Where the Service tables end, with [`super::reg::OUTCOME`] set.
     pub const SERVED: Table = Table(18);
     /// Where a fresh connection's packet goes once it has its entry.
-    pub const COMMITTED: Table = Table(46);
+    pub const COMMITTED: Table = Table(47);
     /// Subroutine, of learned flows: loads an SCTP association, and translates a reply.
-    pub const ASSOCIATIONS: Table = Table(50);
+    pub const ASSOCIATIONS: Table = Table(52);
     /// Subroutine: puts the client's address in [`super::reg::ADDRESS`].
     pub const LOAD_CLIENT: Table = Table(57);
     /// Sends an answer that the agent made to its destination, by [`super::reg::CLIENT_LINK`].

@@ -17,7 +17,7 @@ use crate::openflow::Port;
 use crate::pipeline::{port, table};
 
 const OWNER: (&str, &str) = ("owner", "seine");
-/// On the userspace datapath, where an association takes two.
+/// On the userspace datapath, where an association takes three.
 const MOST_SCTP_FLOWS: u32 = 65_536;
 const IN_BAND: (&str, &str) = ("disable-in-band", "true");
 const PROTOCOLS: [&str; 2] = ["OpenFlow13", "OpenFlow15"];

@@ -35,7 +35,10 @@ pub enum Action {
         of: u8,
     },
     /// Fills these bits from a hash of the addresses and ports.
-    Hash(Bits),
+    Hash {
+        to: Bits,
+        seed: u16,
+    },
     Meter(u32),
     /// Does nothing. Read back, it may have zeros at its end.
     Note(Vec<u8>),
@@ -185,9 +188,12 @@ impl fmt::Display for Action {
                 write!(f, "->{}", bits.field)
             }
             Self::Copy { from, to } => write!(f, "move:{from}->{to}"),
-            Self::Hash(to) => {
+            Self::Hash { to, seed } => {
                 let values = 1_u32 << to.width;
-                write!(f, "multipath(symmetric_l3l4,0,modulo_n,{values},0,{to})")
+                write!(
+                    f,
+                    "multipath(symmetric_l3l4,{seed},modulo_n,{values},0,{to})"
+                )
             }
             Self::Push(bits) => write!(f, "push:{bits}"),
             Self::Pop(bits) => write!(f, "pop:{bits}"),

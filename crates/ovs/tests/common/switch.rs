@@ -130,7 +130,7 @@ fn a_resync_mends_flows_that_were_changed_by_hand() {
         )
     };
     ofctl("add-flow", "table=0,priority=999,actions=drop");
-    ofctl("del-flows", "table=49");
+    ofctl("del-flows", "table=51");
     let mended = node.sync(&Kind::ALL);
     let pods = mended.iter().filter(|row| matches!(row, RowKey::Pod(_)));
     assert!(

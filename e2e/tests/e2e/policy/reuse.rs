@@ -63,6 +63,8 @@ fn a_syn_that_is_resent_for_ten_seconds_stays_blocked(grid: &Grid) -> Result<()>
     };
     let egress = antrea_policy("x/out", &drop("egress", 80));
     grid.apply(&(egress + &antrea_policy("y/in", &drop("ingress", 81))))?;
+    // The last segments of earlier connections may have been on their way.
+    arrivals.iter().try_for_each(|it| it.take().map(|_| ()))?;
     let resent_before = client.counter("TcpExtTCPSynRetrans")?;
     let sockets = dial_all()?;
     thread::sleep(Duration::from_secs(10));

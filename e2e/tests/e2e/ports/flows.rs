@@ -8,6 +8,7 @@ use seine_e2e::{
     AWAY, Arrivals, Cluster, Entrance, Exposed, Flow, HOME, PodSpec, Protocol, SILENCE, Server,
     Stack, Suite, eventually, packet, repeating, unique,
 };
+use seine_lab::Datapath;
 use serde_json::json;
 
 use super::published::{DEFAULT_RANGE, Published, both, publishing, service_ports};
@@ -51,7 +52,10 @@ fn one_source_port_reaches_one_backend_by_node_ports_and_its_published_port(
             let mut entrances = ways.all();
             entrances.retain(|entrance| entrance.tcp.is_ipv4() == direct.is_ipv4());
             one_source_port_reaches(outside, &entrances)?;
-            entrances.push(direct.into());
+            // To Open vSwitch, what the Node translates to a Pod is the same as a direct connection.
+            if cluster.datapath() == Datapath::Ebpf {
+                entrances.push(direct.into());
+            }
             one_source_port_reaches(client, &entrances)?;
             one_source_port_reaches(&home, &entrances)?;
         }

@@ -23,7 +23,7 @@ use crate::openflow::{
 use crate::pipeline::{drop_as, reg, table, zone};
 
 /// Ends the datagram's connection. The datagram is lost, and the next opens another.
-const EVICT: Table = Table(55);
+const EVICT: Table = Table(56);
 
 /// It has passed `ct` twice, and copies of the later fragments wait.
 const AWAITED: Bits = Field::PacketMark.bits(0, 1);

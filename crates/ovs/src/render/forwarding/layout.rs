@@ -19,24 +19,24 @@ pub const RELAYED: Table = Table(6);
 /// Undoes a source's translation, and looks the connection up.
 pub const TRACK: Table = Table(7);
 /// Gives an ICMPv6 error the source that translation would.
-pub const REHEAD: Table = Table(56);
-pub const TRACKED: Table = Table(8);
+pub const REHEAD: Table = Table(8);
+pub const TRACKED: Table = Table(9);
 /// What conntrack has refused.
-pub const INVALID: Table = Table(9);
+pub const INVALID: Table = Table(10);
 /// Subroutine: sets [`SENDER_OK`].
-pub const SENT_BY: Table = Table(10);
+pub const SENT_BY: Table = Table(11);
 /// Subroutine: sets [`RECEIVER_OK`].
-pub const MEANT_FOR: Table = Table(11);
+pub const MEANT_FOR: Table = Table(12);
 /// Subroutine: sets [`OPENING`].
-pub const FLAGS: Table = Table(12);
+pub const FLAGS: Table = Table(13);
 /// Chooses between a connection's short way and its long one.
-pub const KNOWN: Table = Table(13);
+pub const KNOWN: Table = Table(14);
 /// Subroutine: loads what a connection's entry says of it.
-pub const RECALL: Table = Table(14);
+pub const RECALL: Table = Table(15);
 /// Takes a reply that is none as the first packet of another connection.
-pub const REOPEN: Table = Table(15);
+pub const REOPEN: Table = Table(16);
 /// Loads what a packet without a connection says of itself.
-pub const FRESH: Table = Table(16);
+pub const FRESH: Table = Table(17);
 /// Ends a connection, and takes its packet as the first of the next.
 pub const FORGET: Table = Table(19);
 /// Subroutine: undoes a forward packet's translation.
@@ -68,35 +68,35 @@ pub const TALLY: Table = Table(32);
 pub const DENIED: Table = Table(33);
 pub const ALLOWED: Table = Table(34);
 
-pub const DELIVER: Table = Table(17);
+pub const DELIVER: Table = Table(35);
 /// Subroutine: readies the packet for its port, and sets [`WAY`].
-pub const PREPARE: Table = Table(35);
+pub const PREPARE: Table = Table(36);
 /// Subroutine: the same for the tunnel, by [`reg::SERVER`].
-pub const TO_PEER: Table = Table(36);
+pub const TO_PEER: Table = Table(37);
 /// Subroutine: sets the outer source.
-pub const FROM_TRANSPORT: Table = Table(37);
+pub const FROM_TRANSPORT: Table = Table(38);
 /// Subroutine: sends a Pod's packet to [`EXITS`], unless its destination is exempt.
-pub const EXEMPT: Table = Table(38);
+pub const EXEMPT: Table = Table(39);
 /// Subroutine: readies the packet for the tunnel to its Pod's Egress IP, and calls [`HOLDER`].
-pub const EXITS: Table = Table(39);
+pub const EXITS: Table = Table(40);
 /// Subroutine: goes by who holds the Egress IP in [`reg::ADDRESS`].
-pub const HOLDER: Table = Table(40);
+pub const HOLDER: Table = Table(41);
 /// Subroutine: the exit is closed.
-pub const NO_HOLDER: Table = Table(41);
+pub const NO_HOLDER: Table = Table(42);
 /// Subroutine: readies the packet for the gateway.
-pub const TO_GATEWAY: Table = Table(42);
+pub const TO_GATEWAY: Table = Table(43);
 
 /// Makes the connection's entry, or brings it up to date.
-pub const COMMIT: Table = Table(43);
+pub const COMMIT: Table = Table(44);
 /// Commits a connection that no Service translates.
-pub const COMMIT_DIRECT: Table = Table(44);
+pub const COMMIT_DIRECT: Table = Table(45);
 /// Has the answer to whether a translated connection looks the same to the server.
-pub const PROBED: Table = Table(45);
-pub const UPDATED: Table = Table(54);
+pub const PROBED: Table = Table(46);
+pub const UPDATED: Table = Table(48);
 /// Translates the source.
-pub const MASK: Table = Table(47);
-pub const MASKED: Table = Table(48);
-pub const OUTPUT: Table = Table(49);
+pub const MASK: Table = Table(49);
+pub const MASKED: Table = Table(50);
+pub const OUTPUT: Table = Table(51);
 
 const fn flag(bit: u8) -> Bits {
     reg::FORWARDING.bits(bit, 1)
@@ -124,6 +124,10 @@ pub const LEARNED: Bits = flag(9);
 pub const HASHED: Bits = flag(10);
 /// Its connection has had no reply, and has been made to translate it.
 pub const RETRANSLATED: Bits = flag(11);
+/// Another SCTP association has the source port that was tried.
+pub const TAKEN: Bits = flag(12);
+/// How many were tried before it.
+pub const TRIES: Bits = reg::FORWARDING.bits(13, 2);
 
 /// The port that a packet leaves by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,14 +1,14 @@
 //! SCTP on the userspace datapath, whose connection tracker does not read its ports.
 //!
-//! There an association is two learned flows, and flows translate it. No flow can see a chunk, so an
+//! There an association is three learned flows, and flows translate it. No flow can see a chunk, so an
 //! association ends only by falling silent. That is why each packet is judged, also once it is settled.
-
-use std::net::IpAddr;
 
 use seine_datapath::DropReason;
 use seine_model::{Family, Kind, NodeNetwork, Protocol};
 
-use super::layout::{CHOOSE_SOURCE, COMMIT, FORGET, LEARNED, OUTPUT, REVIEWED, TRACK};
+use super::layout::{
+    CHOOSE_SOURCE, COMMIT, FORGET, LEARNED, OUTPUT, REVIEWED, TAKEN, TRACK, TRIES,
+};
 use super::on;
 use super::tracking::{FRAGMENT, masks};
 use crate::install::Cookie;
@@ -17,14 +17,19 @@ use crate::pipeline::table::ASSOCIATIONS;
 use crate::pipeline::{Answer, Link, Source, drop_as, reg, table};
 use crate::render::policy::LOAD_PORT;
 
-const LOOKED_UP: Table = Table(51);
-/// Subroutine: puts the source that the server sees in [`reg::ADDRESS`] and [`reg::CLIENT_PORT`].
-const SEEN: Table = Table(52);
-/// Learns both flows, and translates the packet.
-const LEARN: Table = Table(53);
+const LOOKED_UP: Table = Table(53);
+/// Subroutine: puts the source that the server sees in [`reg::ADDRESS`].
+const SEEN: Table = Table(54);
+/// Tries another source port, or learns the flows and translates the packet.
+const LEARN: Table = Table(55);
 
 /// The bits of the mark from [`reg::TRANSLATED`] to [`reg::CAPTURED`].
 const TRAITS: Bits = reg::MARK.bits(reg::TRANSLATED.offset, 5);
+
+/// The source port that the server sees. An association has no label to need these bits.
+const SEEN_PORT: Bits = reg::KEPT_SERVER_PORT;
+/// The learned flows are asked whether an association has the source in the registers.
+const ASKING: Bits = reg::FORWARDING.bits(15, 1);
 
 const SOURCE_PORT: Bits = Field::SourcePort(Protocol::Sctp).all();
 const DESTINATION_PORT: Bits = Field::DestinationPort(Protocol::Sctp).all();
@@ -94,10 +99,16 @@ fn look_up(family: Family) -> Vec<Flow> {
 
 fn commit(family: Family, node: &NodeNetwork) -> Vec<Flow> {
     let sent = Tuple::of_packet(family);
-    let kept = [
-        Action::copy(sent.source, reg::ADDRESS.address(family)),
-        Action::copy(SOURCE_PORT, reg::CLIENT_PORT),
-    ];
+    let kept = [Action::copy(sent.source, reg::ADDRESS.address(family))];
+    let ask = || {
+        [
+            Action::set(TAKEN, false),
+            Action::set(ASKING, true),
+            ASSOCIATIONS.call(),
+            LEARN.call(),
+        ]
+    };
+    let own_port = [SEEN.call(), Action::copy(SOURCE_PORT, SEEN_PORT)];
     let settle = [
         Action::set(reg::SETTLED, true),
         learn_forward(family, sent.turned()),
@@ -106,32 +117,48 @@ fn commit(family: Family, node: &NodeNetwork) -> Vec<Flow> {
     let mut flows = vec![
         COMMIT.flow(520, sctp(family).and(on(reg::RELATED)), [OUTPUT.call()]),
         COMMIT.flow(510, sctp(family).and(on(reg::REPLY)), settle),
+        COMMIT.flow(
+            505,
+            sctp(family).and(on(reg::FRESH)),
+            own_port.into_iter().chain(ask()),
+        ),
         COMMIT.flow(500, sctp(family), [SEEN.call(), LEARN.call()]),
         SEEN.flow(50, sctp(family), kept),
     ];
     flows.extend(masks(family, node).map(|(source, address, _)| {
-        SEEN.flow(100, sctp(family).is(reg::SOURCE, source), mask(address))
+        SEEN.flow(
+            100,
+            sctp(family).is(reg::SOURCE, source),
+            [Action::set_address(reg::ADDRESS, address)],
+        )
+    }));
+    // After three hashed ports that were all taken, the last one's association loses its replies.
+    flows.extend((0..3_u16).map(|tries| {
+        let another = [
+            Action::set(TRIES, tries + 1),
+            Action::set(SEEN_PORT, 1_u16 << 14),
+            Action::Hash {
+                to: SEEN_PORT.bits(0, 14),
+                seed: tries,
+            },
+        ];
+        let taken = sctp(family).and(on(TAKEN)).is(TRIES, tries);
+        LEARN.flow(200, taken, another.into_iter().chain(ask()))
     }));
     let seen = Tuple::in_registers(family);
     let translate = seen.fields().into_iter().zip(sent.fields());
     let translate = translate.map(|(from, to)| Action::copy(from, to));
     flows.extend([true, false].map(|to_pod| {
-        let learn = [learn_forward(family, sent), learn_reply(family, to_pod)];
+        let learn = [
+            learn_forward(family, sent),
+            learn_reply(family, to_pod),
+            learn_taken(family),
+        ];
         let actions = learn.into_iter().chain(translate.clone());
         let server = sctp(family).is(Link::pod_bit(reg::SERVER_LINK), to_pod);
         LEARN.flow(100, server, actions.chain([OUTPUT.call()]))
     }));
     flows
-}
-
-/// The port is a hash between 16,384 and 32,767. Of two associations with one endpoint that get the
-/// same, the later takes the other's replies.
-fn mask(address: IpAddr) -> [Action; 3] {
-    [
-        Action::set_address(reg::ADDRESS, address),
-        Action::set(reg::CLIENT_PORT, 1_u16 << 14),
-        Action::Hash(reg::CLIENT_PORT.bits(0, 14)),
-    ]
 }
 
 #[derive(Clone, Copy)]
@@ -156,7 +183,7 @@ impl Tuple {
     fn in_registers(family: Family) -> Self {
         Self {
             source: reg::ADDRESS.address(family),
-            source_port: reg::CLIENT_PORT,
+            source_port: SEEN_PORT,
             destination: reg::SERVER.address(family),
             destination_port: reg::SERVER_PORT,
         }
@@ -189,7 +216,7 @@ fn keep(bits: Bits) -> Spec {
 /// `dialled` says where the client's side is to be read.
 fn learn_forward(family: Family, dialled: Tuple) -> Action {
     let (from, to) = (reg::CLIENT_LINK, reg::CLIENT_LINK);
-    learn(
+    learn_way(
         family,
         100,
         dialled,
@@ -222,30 +249,51 @@ fn learn_reply(family: Family, from_pod: bool) -> Action {
         Spec::LoadValue(reg::REPLY, 1),
     ];
     let specs = (specs.into_iter()).chain(loads.map(|(from, to)| Spec::Load { from, to }));
-    learn(family, 50, Tuple::in_registers(family).turned(), specs)
+    learn_way(family, 50, Tuple::in_registers(family).turned(), specs)
 }
 
-fn learn(
+/// Answers to [`ASKING`].
+fn learn_taken(family: Family) -> Action {
+    let seen = Tuple::in_registers(family).fields();
+    let key = seen.map(|bits| Spec::Match {
+        from: bits,
+        to: bits,
+    });
+    learn(
+        family,
+        200,
+        true,
+        key.into_iter().chain([Spec::LoadValue(TAKEN, 1)]),
+    )
+}
+
+/// A flow for the packets that have this `key`.
+fn learn_way(
     family: Family,
     priority: u16,
     key: Tuple,
     more: impl IntoIterator<Item = Spec>,
 ) -> Action {
-    let mut specs = vec![
-        Spec::MatchValue(Field::EthType.all(), Match::ethertype(family).into()),
-        Spec::MatchValue(Field::IpProtocol.all(), Protocol::Sctp.number().into()),
-    ];
     let key = key
         .fields()
         .into_iter()
         .zip(Tuple::of_packet(family).fields());
-    specs.extend(key.map(|(from, to)| Spec::Match { from, to }));
-    specs.extend(more);
-    specs.extend([
+    let key = key.map(|(from, to)| Spec::Match { from, to });
+    let loads = [
         keep(reg::SERVER.address(family)),
         keep(reg::SERVER_PORT),
+        keep(SEEN_PORT),
         Spec::LoadValue(LEARNED, 1),
-    ]);
+    ];
+    learn(family, priority, false, key.chain(more).chain(loads))
+}
+
+fn learn(family: Family, priority: u16, asking: bool, specs: impl Iterator<Item = Spec>) -> Action {
+    let sort = [
+        Spec::MatchValue(Field::EthType.all(), Match::ethertype(family).into()),
+        Spec::MatchValue(Field::IpProtocol.all(), Protocol::Sctp.number().into()),
+        Spec::MatchValue(ASKING, asking.into()),
+    ];
     Action::Learn(Box::new(Learn {
         table: ASSOCIATIONS,
         priority,
@@ -255,6 +303,6 @@ fn learn(
         // The table has one. With one here, the switch would count them all for each.
         limit: None,
         delete_learned: true,
-        specs,
+        specs: sort.into_iter().chain(specs).collect(),
     }))
 }
