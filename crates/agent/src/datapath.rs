@@ -2,11 +2,12 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use seine_api::config::{AgentConfig, DatapathConfig, OvsDatapathType};
 use seine_datapath::{ConnectionLimits, Datapath};
 use seine_ovs::DatapathType;
-use seine_ovs::daemon::RunDir;
+use seine_ovs::daemon::{RunDir, require_module};
 
 use crate::Error;
 
@@ -14,10 +15,10 @@ const BPFFS: &str = "/sys/fs/bpf";
 /// Names the datapath that has the Node's links. Like them, it lasts until a reboot.
 const CLAIM: &str = "/run/seine/datapath";
 
-pub fn open(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error> {
+pub async fn open(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error> {
     let wanted = name(&config.datapath);
     check_claim(Path::new(CLAIM), wanted)?;
-    let datapath = open_unclaimed(config)?;
+    let datapath = open_unclaimed(config).await?;
     fs::write(CLAIM, wanted).map_err(|source| Error::DatapathClaim {
         path: CLAIM.into(),
         source,
@@ -45,7 +46,7 @@ fn check_claim(path: &Path, wanted: &'static str) -> Result<(), Error> {
     }
 }
 
-fn open_unclaimed(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error> {
+async fn open_unclaimed(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error> {
     let log_rate = config.policy.log_rate;
     Ok(match &config.datapath {
         DatapathConfig::Ebpf(ebpf) => Box::new(seine_ebpf::Ebpf::open(&seine_ebpf::Options {
@@ -60,22 +61,38 @@ fn open_unclaimed(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error> {
             max_policy_entries: ebpf.max_policy_entries,
             log_rate,
         })?),
-        DatapathConfig::Ovs(ovs) => Box::new(seine_ovs::Ovs::open(seine_ovs::Options {
-            run_dir: RunDir::new(&ovs.run_dir),
-            bridge: ovs.bridge.as_str().into(),
-            datapath: match ovs.datapath_type {
-                OvsDatapathType::System => DatapathType::System,
-                OvsDatapathType::Netdev => DatapathType::Netdev,
-            },
-            connections: ConnectionLimits {
-                capacity: ovs.max_connections,
-                tcp_idle: ovs.tcp_idle_timeout,
-                udp_idle: ovs.udp_idle_timeout,
-            },
-            max_policy_flows: ovs.max_policy_flows,
-            log_rate,
-        })?),
+        DatapathConfig::Ovs(ovs) => Box::new(
+            once_running(seine_ovs::Options {
+                run_dir: RunDir::new(&ovs.run_dir),
+                bridge: ovs.bridge.as_str().into(),
+                datapath: match ovs.datapath_type {
+                    OvsDatapathType::System => DatapathType::System,
+                    OvsDatapathType::Netdev => DatapathType::Netdev,
+                },
+                connections: ConnectionLimits {
+                    capacity: ovs.max_connections,
+                    tcp_idle: ovs.tcp_idle_timeout,
+                    udp_idle: ovs.udp_idle_timeout,
+                },
+                max_policy_flows: ovs.max_policy_flows,
+                log_rate,
+            })
+            .await?,
+        ),
     })
+}
+
+/// It starts beside the agent, which would otherwise give up on its first row.
+async fn once_running(options: seine_ovs::Options) -> Result<seine_ovs::Ovs, Error> {
+    const GLANCE: Duration = Duration::from_millis(100);
+    require_module(options.datapath)?;
+    if let Err(error) = options.run_dir.check() {
+        tracing::info!(%error, "waiting for Open vSwitch");
+        while options.run_dir.check().is_err() {
+            tokio::time::sleep(GLANCE).await;
+        }
+    }
+    Ok(seine_ovs::Ovs::open(options)?)
 }
 
 #[cfg(test)]

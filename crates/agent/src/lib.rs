@@ -30,7 +30,6 @@ use std::time::Duration;
 use seine_api::config::AgentConfig;
 use seine_datapath::Events;
 use seine_host::{Host, Monitor, Observer};
-use seine_model::Kind;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -127,13 +126,9 @@ async fn serve(
     let drift = spawn("drift", move || {
         report_drift(monitor, &drift_rows, &links_changed, &addresses_changed)
     })?;
-    let mut datapath = datapath::open(config)?;
+    let mut datapath = datapath::open(config).await?;
     let lost_rows = rows.clone();
-    datapath.on_loss(Box::new(move || {
-        Kind::ALL
-            .into_iter()
-            .for_each(|kind| lost_rows.resync(kind));
-    }));
+    datapath.on_loss(Box::new(move || lost_rows.resync_all_now()));
     let host = Host::open(datapath.needs())?;
     let events = datapath.events().map_err(Error::Events)?;
     let enforcer = policy.clone();

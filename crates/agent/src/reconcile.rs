@@ -95,6 +95,7 @@ enum Message {
     Receipt(service_progress::Request),
     InSync(Kind),
     Resync(Kind),
+    ResyncAllNow,
     Counters(Reader),
 }
 
@@ -201,6 +202,10 @@ impl Rows {
 
     pub fn resync(&self, kind: Kind) {
         self.send(Message::Resync(kind));
+    }
+
+    pub fn resync_all_now(&self) {
+        self.send(Message::ResyncAllNow);
     }
 
     pub async fn counters(&self) -> Result<Arc<Counters>, WriteError> {
@@ -366,6 +371,7 @@ impl Loop {
                 Message::Receipt(request) => self.inbox.services.add(request),
                 Message::InSync(kind) => self.reconciler.mark_in_sync(kind),
                 Message::Resync(kind) => self.reconciler.resync(kind),
+                Message::ResyncAllNow => self.reconciler.resync_all_now(),
                 Message::Counters(reader) => self.readers.push(reader),
             }
         }
@@ -374,7 +380,8 @@ impl Loop {
 
     /// A pass tries every dirty policy row, so it answers for all the transactions before it.
     fn report_enforcement(&mut self) {
-        let Some(failures) = self.reconciler.failures(Kind::Policy) else {
+        let failures = self.reconciler.failures(Kind::Policy);
+        let Some(failures) = failures.filter(|_| self.datapath.is_in_force()) else {
             return;
         };
         let through = self.transaction;

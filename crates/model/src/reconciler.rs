@@ -181,6 +181,13 @@ impl Reconciler {
         }
     }
 
+    /// Has every kind compared in the next pass, also one that waits to be tried again.
+    pub fn resync_all_now(&mut self) {
+        for kind in Kind::ALL {
+            self.backlog_mut(kind).resync = Resync::Wanted;
+        }
+    }
+
     pub fn progress(&self, kind: Kind) -> Progress {
         let backlog = self.backlog(kind);
         let waiting = backlog

@@ -142,6 +142,11 @@ impl Datapath for Ovs {
         Ok(Box::new(self.errands.events()))
     }
 
+    fn is_in_force(&self) -> bool {
+        // Without a switch writes fail, which is to be reported.
+        self.switch.as_ref().is_none_or(|it| !it.is_waiting)
+    }
+
     fn on_loss(&mut self, resync_all: Box<dyn Fn() + Send + Sync>) {
         let run_dir = self.options.run_dir.clone();
         self.watch = Some(Watch::start(run_dir, Arc::from(resync_all)));

@@ -175,11 +175,8 @@ impl Ovs {
         let changes = self.changes(kind, &rendered, is_whole);
         self.commit(kind, changes, &Strays::default())?;
         failures.extend(rendered.failures);
-        match kind {
-            // Policy may wait for a controller. Until then the Pods' rows say who is isolated.
-            Kind::Policy => _ = self.complete.insert(kind),
-            Kind::Pod => self.remove_ports(state, rows)?,
-            _ => {}
+        if kind == Kind::Pod {
+            self.remove_ports(state, rows)?;
         }
         Ok(failures)
     }

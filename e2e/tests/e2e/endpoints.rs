@@ -3,7 +3,7 @@
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -15,7 +15,7 @@ use seine_e2e::{
 };
 use seine_lab::image::TOOLBOX;
 use serde_json::json;
-use socket2::{SockRef, Type};
+use socket2::{Domain, Socket, Type};
 
 pub fn register(suite: &mut Suite) {
     suite.alone(&[Dual], over_a_thousand_endpoints_are_picked_evenly);
@@ -54,9 +54,14 @@ fn over_a_thousand_endpoints_are_picked_evenly(cluster: &Cluster) -> Result<()> 
         listener.bind(&SocketAddr::new(any, port).into())?;
         listener.listen(16)?;
         let listener = TcpListener::from(listener);
-        let pick = || {
-            let stream = TcpStream::connect_timeout(&to, TIMEOUT)?;
-            SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+        // A datapath that picks by hash repeats its choice for a source port, so each is used once.
+        let mut ports = (33_000..=u16::MAX).cycle();
+        let mut pick = || {
+            let stream = Socket::new(Domain::for_address(to), Type::STREAM, None)?;
+            let mut free = ports.by_ref().take(1000);
+            free.find(|&port| stream.bind(&SocketAddr::new(any, port).into()).is_ok());
+            stream.connect_timeout(&to.into(), TIMEOUT)?;
+            stream.set_linger(Some(Duration::ZERO))?;
             anyhow::Ok(listener.accept()?.0.local_addr()?.ip())
         };
 

@@ -30,7 +30,9 @@ impl Exits {
     fn part(&mut self, site: Site<'_>, link: PodLink) -> (Owner, Option<Part>) {
         let number = subject_number(link);
         let owner = Owner::Piece(Topic::Exits, number);
-        let exits = match site.state.policy.subjects.get(&link) {
+        let subject = site.state.policy.subjects.get(&link);
+        let is_isolated = subject == Some(&Subject::Isolated);
+        let exits = match subject {
             None => {
                 self.last.remove(&number);
                 return (owner, None);
@@ -42,13 +44,15 @@ impl Exits {
                 exits
             }
         };
-        let flows = Family::ALL.map(|family| {
+        let flows = Family::ALL.into_iter().filter_map(|family| {
             let exit = exits.iter().find(|exit| exit.family() == family);
-            flow(site.datapath, number, family, exit.copied())
+            // What an isolated Pod's exit was may be forgotten. Without a flow, it is closed.
+            let is_known = exit.is_some() || !is_isolated;
+            is_known.then(|| flow(site.datapath, number, family, exit.copied()))
         });
         let mut part = Part::from_iter(flows);
         part.memo = exits.iter().copied().flat_map(encode).collect();
-        (owner, Some(part))
+        (owner, Some(part).filter(|it| !it.flows.is_empty()))
     }
 }
 

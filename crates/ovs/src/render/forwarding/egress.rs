@@ -89,7 +89,15 @@ pub fn of_address(datapath: DatapathType, address: IpAddr, row: &EgressIp) -> Ve
     ]
 }
 
-pub fn exempt(net: IpNet) -> Flow {
+/// The Node's row or a peer's may have the same one, and would replace a flow of equal priority.
+pub fn of_exemption(net: IpNet) -> Flow {
+    Flow {
+        priority: 101,
+        ..exempt(net)
+    }
+}
+
+fn exempt(net: IpNet) -> Flow {
     let destination = Match::any().within(reg::SERVER, net);
     EXEMPT.flow(100, destination, [TO_GATEWAY.call()])
 }

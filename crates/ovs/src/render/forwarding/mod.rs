@@ -63,7 +63,7 @@ fn of_row(site: Site<'_>, row: RowKey) -> Option<Vec<Flow>> {
         RowKey::Node => of_node(datapath, state.node.as_ref()?),
         RowKey::Peer(cidr) => peer::flows(datapath, cidr, state.peers.get(&cidr)?.address),
         RowKey::EgressIp(it) => egress::of_address(datapath, it, state.egress_ips.get(&it)?),
-        RowKey::Exemption(net) => vec![egress::exempt(*state.exemptions.get(&net)?)],
+        RowKey::Exemption(net) => vec![egress::of_exemption(*state.exemptions.get(&net)?)],
         RowKey::Pod(link) => {
             let (pod, port) = (state.pods.get(&link)?, *site.ports.get(&link)?);
             let addresses = pod.addresses.iter();
