@@ -70,17 +70,6 @@ pub fn require_no_other_switch() -> Result<(), Error> {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_kernel_says_which_families_it_has() {
-        assert_eq!(find_family("nlctrl"), Ok(()));
-        assert_eq!(find_family("seine_has_none"), Err(Errno::ENOENT));
-    }
-}
-
 /// In the first ten seconds after boot, `ovs-vswitchd` 3.1 counts no processor. It would then open no
 /// socket for the kernel's upcalls, and never forward a packet.
 pub fn outwait_boot(datapath: DatapathType) {
@@ -89,5 +78,16 @@ pub fn outwait_boot(datapath: DatapathType) {
         && let Ok(uptime) = ClockId::CLOCK_MONOTONIC.now()
     {
         thread::sleep(YOUNG.saturating_sub(uptime.into()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_kernel_says_which_families_it_has() {
+        assert_eq!(find_family("nlctrl"), Ok(()));
+        assert_eq!(find_family("seine_has_none"), Err(Errno::ENOENT));
     }
 }

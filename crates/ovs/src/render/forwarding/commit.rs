@@ -10,7 +10,8 @@ use super::judging::client;
 use super::layout::{
     COMMIT, COMMIT_DIRECT, MASK, MASKED, OPENING, OUTPUT, PROBED, RECEIVER_OK, SENDER_OK, UPDATED,
 };
-use super::tracking::{FRAGMENT, RST, evict, masks, turn};
+use super::served::{evict, turn};
+use super::tracking::{FRAGMENT, RST, masks};
 use super::{gate, is, on};
 use crate::DatapathType;
 use crate::openflow::{Action, Conntrack, CtState, Field, Flow, Match, Nat, Ports};
@@ -37,7 +38,7 @@ pub fn flows(datapath: DatapathType, node: &NodeNetwork) -> Vec<Flow> {
     flows
 }
 
-pub fn keep_port() -> Action {
+fn keep_port() -> Action {
     Action::copy(reg::SERVER_PORT, reg::KEPT_SERVER_PORT)
 }
 
@@ -104,7 +105,7 @@ fn known() -> Vec<Flow> {
 }
 
 /// The forward packets whose entry says all that the registers do.
-pub fn unchanged() -> impl Iterator<Item = Match> {
+fn unchanged() -> impl Iterator<Item = Match> {
     let same = |bits, value: u128| is(bits, value).is(recorded(bits), value);
     let sources = [Source::Kept, Source::Gateway, Source::Turnaround];
     let ways = sources.map(|it| (it, false)).into_iter();

@@ -15,7 +15,8 @@ use super::entry::drop_priority;
 use super::layout::{
     COMMIT, DELIVER, FORGET, HASHED, MASK, MASKED, OUTPUT, PROBED, TRACK, TRACKED, UPDATED,
 };
-use super::tracking::{FRAGMENT, evict, turn};
+use super::served::{evict, turn};
+use super::tracking::FRAGMENT;
 use super::{is, on};
 use crate::openflow::{
     Action, Bits, Bucket, Conntrack, CtState, Field, Flow, Group, GroupId, Match, Selection, Table,

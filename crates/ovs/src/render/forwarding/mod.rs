@@ -6,10 +6,12 @@ mod egress;
 mod entry;
 mod fragments;
 mod judging;
+mod known;
 mod layout;
 mod peer;
 mod pod;
 mod sctp;
+mod served;
 mod tracking;
 
 use seine_model::{Family, Kind, NodeNetwork, RowKey};
@@ -82,6 +84,8 @@ fn of_node(datapath: DatapathType, node: &NodeNetwork) -> Vec<Flow> {
     [
         entry::flows(datapath, node),
         tracking::flows(datapath, node),
+        known::flows(node),
+        served::flows(),
         judging::flows(datapath, node),
         delivery::flows(datapath, node),
         egress::of_node(datapath, node),
