@@ -18,7 +18,7 @@ ALL := --all-targets --test userspace --test module
 LINT := cargo
 LINTED := --workspace --locked --target-dir $(TARGET)/lint
 
-.PHONY: build demo test test-all test-ovs test-kernel run-tests lint dist setup
+.PHONY: build demo test test-all test-ovs test-kernel run-tests lint lint-and-sample dist setup
 
 build: setup
 	cargo build --release --locked -p seine -p seine-lab
@@ -30,13 +30,13 @@ demo: build
 	$(SUDO) $(TARGET)/release/seine-lab tour
 
 # The tests spend much of their time waiting for a cluster, so the lints run beside them: on one
-# core, at the lowest priority, and in a folder whose lock they do not share.
+# core, at the lowest priority, and in a folder whose lock they do not share. The samples of
+# `test-ovs` and `test-kernel` follow them.
 test: export CARGO_INCREMENTAL = 0
 test: setup
 	cargo fmt --check
 	cargo build --workspace $(ALL) --locked
-	$(MAKE) --jobs=2 run-tests lint LINT='CARGO_BUILD_JOBS=1 nice -n 19 cargo'
-	$(MAKE) --jobs=2 --output-sync kernel-ebpf-geneve kernel-ovs-geneve KERNEL_TESTS=tunnels::geneve
+	$(MAKE) --jobs=2 run-tests lint-and-sample LINT='CARGO_BUILD_JOBS=1 nice -n 19 cargo'
 
 # Adds the slow end-to-end tests that `test` reports as ignored.
 test-all: test
@@ -64,7 +64,11 @@ OVS_SAMPLE := common:: beside_ebpf::the_tunnel policy_reference:: policy_counter
 
 run-tests:
 	$(call with_labs,$(TEST))
-	$(TEST) --test userspace -- $(OVS_SAMPLE)
+
+lint-and-sample: lint
+	$(TEST) --test userspace -- --test-threads 1 $(OVS_SAMPLE)
+	scripts/kernel/suite ebpf geneve tunnels::geneve
+	scripts/kernel/suite ovs geneve tunnels::geneve
 
 lint:
 	$(LINT) clippy $(LINTED) $(ALL) -- -D warnings

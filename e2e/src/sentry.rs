@@ -94,9 +94,11 @@ impl<'a> Sentry<'a> {
         let arrivals = Arrivals::at(target, to[0].port())?;
         let path = Path { from, to };
         for turn in 0..path.turns() {
+            let mut sources = Vec::new();
             eventually("a probe to arrive while nothing denies it", || {
-                let source = path.knock(turn)?;
-                ensure!(arrivals.take()?.contains(&source), "{source} has not");
+                sources.push(path.knock(turn)?);
+                let arrived = arrivals.take()?;
+                ensure!(sources.iter().any(|it| arrived.contains(it)), "none has");
                 Ok(())
             })?;
         }

@@ -19,6 +19,7 @@ const OVS: Backend = common::backend(&[
     Difference::NoEviction,
     Difference::TracksFewIcmpMessages,
     Difference::SctpChunksUnread,
+    Difference::DropsStraySegments,
 ]);
 
 seine_datapath::suite!(

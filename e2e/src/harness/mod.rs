@@ -192,14 +192,18 @@ impl Suite {
     /// `sample` has the starts of the names of the tests that also run on Open vSwitch by default.
     pub fn run(mut self, sample: &[&str]) -> Result<ExitCode> {
         let mut arguments = Arguments::from_args();
-        arguments.test_threads.get_or_insert(THREADS);
         let sample = self.sample(sample)?;
         match env::var(DATAPATH).unwrap_or_default().as_str() {
             "" => self.0.extend(sample),
             "ebpf" => {}
-            "ovs" => self.0.iter_mut().for_each(Test::move_to_ovs),
+            "ovs" => {
+                self.0.iter_mut().for_each(Test::move_to_ovs);
+                // One thread on each Node forwards every packet, and must not fall a second behind.
+                arguments.test_threads.get_or_insert(2);
+            }
             other => bail!("{DATAPATH} must be ebpf or ovs, not {other:?}"),
         }
+        arguments.test_threads.get_or_insert(THREADS);
         self.0.sort_by_key(|test| test.needs);
 
         let queue = Arc::new(Queue::default());

@@ -32,8 +32,11 @@ use std::process::ExitCode;
 use seine_e2e::Suite;
 
 /// The tests that run on Open vSwitch too, unless `SEINE_DATAPATH` is set: as many as one lab gets
-/// through in about 100 s.
-const ON_BOTH: &[&str] = &["dual::pod_network::", "dual::policy::outage::switch::"];
+/// through in about a minute.
+const ON_BOTH: &[&str] = &[
+    "dual::pod_network::",
+    "dual::policy::outage::switch::a_killed_switch_returns_without",
+];
 
 fn main() -> anyhow::Result<ExitCode> {
     let mut suite = Suite::default();

@@ -16,7 +16,7 @@ pub enum Difference {
     ErrorsAreTranslated,
     /// A connection that has come to be denied is listed until it times out.
     DeniedStayListed,
-    /// It does not see every fault of a header, nor source routes. Policy still applies.
+    /// It does not see or count every fault of a header, nor source routes. Policy still applies.
     LooseHeaders,
     /// It does not check a packet against the tunnel's MTU.
     NoTooBig,
@@ -27,6 +27,8 @@ pub enum Difference {
     TracksFewIcmpMessages,
     /// It does not read SCTP's chunks, so an INIT on an answered association's ports is part of that.
     SctpChunksUnread,
+    /// A segment that does not fit its connection's state is dropped before policy is asked.
+    DropsStraySegments,
     /// It judges every SCTP packet, lists no association, and answers a Reject with an ABORT.
     SctpAlwaysJudged,
 }

@@ -167,7 +167,7 @@ pub fn orphans_are_counted_and_do_not_keep_other_fragments_out(backend: Backend)
         let packet = Packet::udp(client.unused(family), server.address, &noise(2000));
         let orphans = || node.dropped(DropReason::OrphanFragment);
         let before = orphans();
-        for id in 0..if backend.has(Difference::FewFragments) {
+        for id in 0..if backend.has(Difference::Reassembles) {
             200
         } else {
             2000

@@ -256,15 +256,6 @@ impl Node {
         }
     }
 
-    /// Waits until so many were dropped since the last call, for whichever reasons.
-    #[track_caller]
-    pub fn assert_drop_count(&self, expected: u64) {
-        let total = || self.new_drops().into_values().sum::<u64>();
-        comes_true(|| total() >= expected);
-        assert_eq!(total(), expected);
-        self.assert_drops(&Vec::from_iter(self.new_drops()));
-    }
-
     /// Waits until exactly these were dropped since the last call.
     #[track_caller]
     pub fn assert_drops(&self, expected: &[(DropReason, u64)]) {

@@ -14,14 +14,15 @@ use crate::suite::Backend;
 use crate::suite::Difference;
 use crate::suite::bed::packet::{Packet, SYN};
 use crate::suite::bed::policy::{default_deny, denial, rule, rule_for};
-use crate::suite::bed::{Bed, Node, Plan, Pod, families, repeat_during};
+use crate::suite::bed::{Bed, Node, Plan, Pod, eventually, families, repeat_during};
 
 fn heartbeat(from: SocketAddr, to: SocketAddr) -> Packet {
     Packet::sctp(from, to, 7, &[4, 0, 0, 4])
 }
 
 pub fn an_answered_connection_stays_but_carries_no_new_one(backend: Backend) {
-    Bed::new(backend).each_path(|path| {
+    let bed = Bed::new(backend);
+    bed.each_path(|path| {
         path.passes(syn);
         path.passes_back(syn_ack);
         path.passes(init);
@@ -51,7 +52,14 @@ pub fn an_answered_connection_stays_but_carries_no_new_one(backend: Backend) {
             } else {
                 Egress
             };
-            path.node.assert_drops(&[(denial(other_way), 1)]);
+            if backend.has(Difference::DropsStraySegments) {
+                let dropper = || bed.nodes.iter().find(|it| !it.new_drops().is_empty());
+                eventually("it is dropped", || dropper().is_some());
+                let node = dropper().unwrap();
+                node.assert_drops(&Vec::from_iter(node.new_drops()));
+            } else {
+                path.node.assert_drops(&[(denial(other_way), 1)]);
+            }
         }
         talk();
     });

@@ -43,7 +43,6 @@ fn keep_port() -> Action {
 }
 
 fn fresh(datapath: DatapathType) -> Vec<Flow> {
-    let full = || drop_as(DropReason::TableFull);
     let fresh = |translated: bool| on(reg::FRESH).is(reg::TRANSLATED, translated);
     // A forced commit alone does not end a translated connection.
     let reopened = (on(reg::FRESH).tracked())
@@ -64,9 +63,14 @@ fn fresh(datapath: DatapathType) -> Vec<Flow> {
         ),
         COMMIT.flow(300, fresh(true), [keep_port(), table::TRANSLATE.call()]),
         COMMIT.flow(300, fresh(false), [keep_port(), COMMIT_DIRECT.call()]),
-        table::COMMITTED.flow(100, is(Field::CtMark, 0_u8), full()),
         table::COMMITTED.flow(0, Match::any(), [MASK.call()]),
     ];
+    // The kernel drops what it cannot commit. It shows no mark where the packet before has just
+    // made the entry.
+    if datapath == DatapathType::Netdev {
+        let refused = is(Field::CtMark, 0_u8);
+        flows.push(table::COMMITTED.flow(100, refused, drop_as(DropReason::TableFull)));
+    }
     flows.extend(Family::ALL.map(|family| {
         COMMIT.flow(
             310,
@@ -173,7 +177,12 @@ fn mask(datapath: DatapathType, family: Family, node: &NodeNetwork) -> Vec<Flow>
             DatapathType::Netdev => Nat::SourceWithin(address, LOW),
         };
         let masked = || Match::ip(family).is(reg::SOURCE, source);
-        let follow = Conntrack::lookup(zone).nat(Nat::Recorded).then(MASKED);
+        let follow = match datapath {
+            // It makes no entry for an error, and translates none otherwise.
+            DatapathType::System => Conntrack::commit(zone),
+            DatapathType::Netdev => Conntrack::lookup(zone),
+        };
+        let follow = follow.nat(Nat::Recorded).then(MASKED);
         let open = Conntrack::commit(zone).force().nat(nat).then(MASKED);
         // `ovs-vswitchd` 3.1.0 damages an ICMPv6 error when it changes its source.
         let before = Action::set_address(Field::Source(family), address);

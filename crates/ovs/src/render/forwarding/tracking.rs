@@ -62,8 +62,8 @@ fn track(family: Family, node: &NodeNetwork) -> Vec<Flow> {
     flows
 }
 
-/// Until a connection has had a reply, the kernel translates its packets only at a commit.
-fn unanswered(family: Family) -> [Flow; 2] {
+/// Only at a commit does the kernel translate a client's ICMP error, or any packet before a reply.
+fn unanswered(family: Family) -> [Flow; 3] {
     let new = || {
         Match::ip(family)
             .tracked()
@@ -74,9 +74,13 @@ fn unanswered(family: Family) -> [Flow; 2] {
         let commit = Conntrack::commit(zone::MAIN).nat(nat).then(TRACKED);
         [Action::set(RETRANSLATED, true), commit.into()]
     };
+    let error = (Match::ip(family).tracked().and(on(CtState::RELATED)))
+        .is(CtState::REPLY, false)
+        .is(RETRANSLATED, false);
     let translated = on(recorded(reg::TRANSLATED));
     [
         TRACKED.flow(90, new().and(translated), again(Nat::RecordedDestination)),
+        TRACKED.flow(80, error, again(Nat::Recorded)),
         TRACKED.flow(70, new(), again(Nat::RecordedSource)),
     ]
 }
