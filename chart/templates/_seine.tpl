@@ -124,8 +124,8 @@ the agent alone decides what it can serve, and refuses the rest by name.
 {{- with .Values.ovsBridge | default $ovs.bridgeName }}
 {{- $_ := set $config "ovsBridge" . }}
 {{- end }}
-{{- if eq .Values.datapath "ovs" }}
 {{- $_ := set $config "ovsDatapathType" (.Values.ovsDatapathType | default "system") }}
+{{- if eq .Values.datapath "ovs" }}
 {{- $_ := set $config "ovs" (pick $ovs "maxConnections" "maxPolicyFlows" "tcpIdleTimeout" "udpIdleTimeout") }}
 {{- end }}
 {{- /* The rest of ipsec is a secret key, and settings of Antrea's controller. */}}

@@ -49,8 +49,8 @@ fn a_value_that_the_switch_cannot_use_is_refused() {
     for (key, value, cause) in [
         ("ovsBridge", "a-name-of-16-byte", "15"),
         ("ovsBridge", "br/int", "br/int"),
-        ("ovsBridge", "--help", "a bridge's name"),
-        ("ovsBridge", "a,b", "a bridge's name"),
+        ("ovsBridge", "--help", "an interface name"),
+        ("ovsBridge", "_br", "a bridge's name"),
         ("ovsBridge", "lo", "taken"),
         ("ovsBridge", "ovs-system", "reserved"),
         ("hostGateway", "br-int", "ovsBridge and hostGateway"),
