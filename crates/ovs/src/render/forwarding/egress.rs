@@ -48,7 +48,8 @@ pub fn of_node(datapath: DatapathType, node: &NodeNetwork) -> Vec<Flow> {
             HOLDER.flow(10, Match::ip(Family::of(own)), elsewhere),
         ]);
         for cidr in node.pod_cidrs.iter() {
-            // What is sent to an address that is just becoming this Node's comes straight back.
+            // Its own Pods reach an address that this Node holds by the tunnel too. So they follow
+            // one that has lapsed while the agent could not act.
             flows.extend(accept(datapath, own, cidr));
             let reply = datapath.outer_destination_is(own).and(to(cidr.net()));
             let track = [Action::set(reg::REPLY_ONLY, true), TRACK.call()];
@@ -79,11 +80,6 @@ pub fn of_address(datapath: DatapathType, address: IpAddr, row: &EgressIp) -> Ve
     let marked = || (datapath.for_gateway(mark).into_iter()).chain([Way::Gateway.take()]);
     let sent_here = || datapath.outer_destination_is(address);
     vec![
-        HOLDER.flow(
-            100,
-            exit,
-            marked().chain([Action::set(reg::CAPTURED, true)]),
-        ),
         RELAY.flow(100, sent_here(), marked().chain([RELAY_OUT.call()])),
         RELAYED.flow(100, sent_here(), drop_as(DropReason::SpoofedSource)),
     ]
