@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use seine_api::config::{AgentConfig, DatapathConfig, OvsDatapathType};
+use seine_api::config::{AgentConfig, DatapathConfig, OvsConfig, OvsDatapathType};
 use seine_datapath::{ConnectionLimits, Datapath};
 use seine_ovs::DatapathType;
 use seine_ovs::daemon::{RunDir, require_module};
@@ -16,6 +16,10 @@ const BPFFS: &str = "/sys/fs/bpf";
 const CLAIM: &str = "/run/seine/datapath";
 
 pub async fn open(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error> {
+    // First, since the reboot that a change of datapath calls for would not help.
+    if let DatapathConfig::Ovs(ovs) = &config.datapath {
+        require_module(datapath_type(ovs))?;
+    }
     let wanted = name(&config.datapath);
     check_claim(Path::new(CLAIM), wanted)?;
     let datapath = open_unclaimed(config).await?;
@@ -24,6 +28,13 @@ pub async fn open(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error> {
         source,
     })?;
     Ok(datapath)
+}
+
+fn datapath_type(ovs: &OvsConfig) -> DatapathType {
+    match ovs.datapath_type {
+        OvsDatapathType::System => DatapathType::System,
+        OvsDatapathType::Netdev => DatapathType::Netdev,
+    }
 }
 
 fn name(datapath: &DatapathConfig) -> &'static str {
@@ -65,10 +76,7 @@ async fn open_unclaimed(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error
             once_running(seine_ovs::Options {
                 run_dir: RunDir::new(&ovs.run_dir),
                 bridge: ovs.bridge.as_str().into(),
-                datapath: match ovs.datapath_type {
-                    OvsDatapathType::System => DatapathType::System,
-                    OvsDatapathType::Netdev => DatapathType::Netdev,
-                },
+                datapath: datapath_type(ovs),
                 connections: ConnectionLimits {
                     capacity: ovs.max_connections,
                     tcp_idle: ovs.tcp_idle_timeout,
@@ -85,7 +93,6 @@ async fn open_unclaimed(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error
 /// It starts beside the agent, which would otherwise give up on its first row.
 async fn once_running(options: seine_ovs::Options) -> Result<seine_ovs::Ovs, Error> {
     const GLANCE: Duration = Duration::from_millis(100);
-    require_module(options.datapath)?;
     if let Err(error) = options.run_dir.check() {
         tracing::info!(%error, "waiting for Open vSwitch");
         while options.run_dir.check().is_err() {

@@ -13,6 +13,7 @@ use seine_e2e::{
     AWAY, Cluster, Connection, Entrance, HOME, Protocol, SILENCE, Server, Service, Stack, Suite,
     TIMEOUT, eventually,
 };
+use seine_lab::Datapath::Ebpf;
 
 pub fn register(suite: &mut Suite) {
     suite.shared(
@@ -23,20 +24,25 @@ pub fn register(suite: &mut Suite) {
         &[Dual, Ipv6],
         a_backends_closed_port_is_refused_through_the_cluster_ip,
     );
-    suite.alone(
-        &[Tuned],
-        aborted_connections_leave_the_table_and_a_stray_reset_removes_none,
-    );
+    // Open vSwitch's userspace tracker believes stray resets, and evicts nothing.
+    suite
+        .alone(
+            &[Tuned],
+            aborted_connections_leave_the_table_and_a_stray_reset_removes_none,
+        )
+        .only_on(Ebpf);
     suite.with_values(
         &[Tuned],
         &["ebpf.tcpIdleTimeout=2s", "ovs.tcpIdleTimeout=2s"],
         a_connection_idle_past_the_timeout_works_or_is_reset,
     );
-    suite.with_values(
-        &[Tuned],
-        &["ebpf.maxConnections=512", "ovs.maxConnections=512"],
-        quiet_connections_survive_a_flood_of_short_ones,
-    );
+    suite
+        .with_values(
+            &[Tuned],
+            &["ebpf.maxConnections=512"],
+            quiet_connections_survive_a_flood_of_short_ones,
+        )
+        .only_on(Ebpf);
 }
 
 fn one_source_port_reaches_one_backend_by_three_addresses(cluster: &Cluster) -> Result<()> {

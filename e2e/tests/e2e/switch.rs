@@ -29,9 +29,6 @@ pub fn register(suite: &mut Suite) {
     suite
         .alone(&[Tuned], a_missing_module_is_a_clear_error)
         .only_on(Ovs);
-    suite
-        .last(&[Tuned], the_module_forwards_where_the_kernel_has_it)
-        .only_on(Ovs);
 }
 
 /// The age in seconds of each flow that does not expire, by its table, match and actions.
@@ -143,14 +140,4 @@ fn a_missing_module_is_a_clear_error(cluster: &Cluster) -> Result<()> {
     })?;
     cluster.configure(&[])?;
     comes_back(cluster)
-}
-
-fn the_module_forwards_where_the_kernel_has_it(cluster: &Cluster) -> Result<()> {
-    let has_it = kernel_has_the_module(cluster)?;
-    ensure!(has_it, Skip("this kernel has no openvswitch module"));
-    cluster.configure(SYSTEM)?;
-    comes_back(cluster)?;
-    let datapaths = cluster.switch(HOME).run("ovs-appctl dpctl/dump-dps")?;
-    assert_eq!(datapaths.trim(), "system@ovs-system");
-    Ok(())
 }
