@@ -217,6 +217,12 @@ fn conclusions() -> Vec<Flow> {
     vec![
         DENIED.flow(100, rejected.is(reg::RELATED, false), reject),
         DENIED.flow(0, Match::any(), [table::DISOWN.call(), table::DROP.call()]),
+        // A connection backwards would wait for the next Pod, whose packets would be its replies.
+        ALLOWED.flow(
+            210,
+            on(ABANDONED).is(HAS_SUBJECT, false),
+            drop_as(DropReason::NoRoute),
+        ),
         ALLOWED.flow(200, on(ABANDONED), [Action::Pop(reg::MARK), REOPEN.call()]),
         ALLOWED.flow(100, on(reg::FRESH), remember),
         ALLOWED.flow(0, Match::any(), [DELIVER.call()]),
