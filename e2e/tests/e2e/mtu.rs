@@ -9,6 +9,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 use seine_e2e::Setup::{Dual, Iptables, Ipv6, Nftables, NoEncap, SmallRange, Tuned};
 use seine_e2e::packet::{self, udp_overhead};
 use seine_e2e::{AWAY, Cluster, Flow, HOME, PodSpec, Server, Service, Stack, Suite, TIMEOUT};
+use seine_lab::Datapath;
 use seine_lab::Namespace;
 use serde_json::json;
 
@@ -258,7 +259,12 @@ fn full_packets_pass_whole_with_and_without_checksum_offload(cluster: &Cluster) 
         }
         full_packets_pass_whole(cluster, client, &addresses)?;
     }
-    for stack in stacks {
+    // Open vSwitch's userspace datapath needs it off in Pods, as it was.
+    let were_on = match cluster.datapath() {
+        Datapath::Ebpf => &stacks[..],
+        Datapath::Ovs => &stacks[3..],
+    };
+    for stack in were_on {
         stack.run("ethtool --offload eth0 tx on")?;
     }
     Ok(())
