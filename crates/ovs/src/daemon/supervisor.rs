@@ -83,11 +83,6 @@ impl Supervisor {
         Ok(())
     }
 
-    /// The last lines that `ovs-vswitchd` logged.
-    pub fn recent_log(&self) -> Vec<String> {
-        self.switch.iter().flat_map(Process::recent_log).collect()
-    }
-
     /// Returns when the daemon may start again.
     fn bury(&mut self, id: u32) -> Instant {
         let mut pause = Duration::ZERO;

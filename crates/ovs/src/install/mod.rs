@@ -14,7 +14,7 @@ use seine_model::Kind;
 
 pub use self::bundle::{Bundle, Strays};
 pub use self::change::Change;
-pub use self::cookie::Cookie;
+pub use self::cookie::{Cookie, digest};
 use self::ledger::{Entry, Found};
 use crate::openflow::{GroupId, Table};
 use crate::pipeline::table;

@@ -119,7 +119,7 @@ impl Ovs {
     }
 
     pub(super) fn forget_addresses(&mut self, state: &DesiredState) -> Result<(), Error> {
-        let has_all = KINDS.iter().all(|kind| self.complete.contains(kind));
+        let has_all = self.has_every_kind();
         let Some(adapter) = self.adapter.as_mut().filter(|_| has_all) else {
             return Ok(());
         };

@@ -111,10 +111,14 @@ impl Ovs {
         Ok(())
     }
 
+    fn has_every_kind(&self) -> bool {
+        KINDS.iter().all(|kind| self.complete.contains(kind))
+    }
+
     /// Lets the switch forward by its flows, once no connection could break for lack of one.
     fn end_wait(&mut self) -> Result<(), Error> {
         let has_node = self.installed.owners(Kind::Node).next().is_some();
-        let has_all = KINDS.iter().all(|kind| self.complete.contains(kind));
+        let has_all = self.has_every_kind();
         let Some(switch) = self.switch.as_mut().filter(|it| it.is_waiting) else {
             return Ok(());
         };

@@ -104,7 +104,7 @@ fn clear(rules: Rules) -> [Action; 2] {
     [rules.passed, rules.decided].map(|bits| Action::set(bits, 0_u8))
 }
 
-fn tally(rules: Rules) -> impl Iterator<Item = Action> {
+pub fn tally(rules: Rules) -> impl Iterator<Item = Action> {
     let each = |bits| [Action::copy(bits, reg::RULE), TALLY.call()];
     [rules.passed, rules.decided].into_iter().flat_map(each)
 }

@@ -4,9 +4,10 @@
 //! one through Services and policy, as its client's, whichever way it goes. The datapath caches the
 //! result until a flow changes, so a change applies to open connections at no cost.
 
+use super::judging::tally;
 use super::layout::{
     ABANDONED, DELIVER, FIND_CLIENT, FIND_SERVER, FRESH, HAS_SUBJECT, KNOWN, MEANT_FOR, OPENING,
-    REACH, RECALL, RECEIVER_OK, REOPEN, REVIEWED, SENDER_OK, SENT_BY, TALLY,
+    REACH, RECALL, RECEIVER_OK, REOPEN, REVIEWED, SENDER_OK, SENT_BY,
 };
 use super::{is, on};
 use crate::openflow::{Action, Field, Flow, Match};
@@ -76,11 +77,7 @@ fn ways() -> Vec<Flow> {
     let both_ok = || on(SENDER_OK).and(on(RECEIVER_OK));
 
     let mut short = vec![load_mark(), Action::copy(Field::CtLabel, reg::LABEL)];
-    for rules in [reg::EGRESS_RULES, reg::INGRESS_RULES] {
-        for rule in [rules.passed, rules.decided] {
-            short.extend([Action::copy(rule, reg::RULE), TALLY.call()]);
-        }
-    }
+    short.extend(tally(reg::EGRESS_RULES).chain(tally(reg::INGRESS_RULES)));
     short.extend([
         RECALL.call(),
         FIND_SERVER.call(),

@@ -42,24 +42,53 @@ pub fn flows(datapath: DatapathType, node: &NodeNetwork) -> Vec<Flow> {
         DatapathType::Netdev => track_errors_v6(node),
     });
     for family in Family::ALL {
-        flows.extend(track(family, node));
+        let (plain, masked) = (100, 200);
+        let main = translate(zone::MAIN).then(TRACKED);
+        flows.extend(track(
+            family,
+            node,
+            Match::ip(family),
+            Priorities { plain, masked },
+            main,
+        ));
         flows.extend(invalid(family, node));
         flows.extend(fresh(family));
     }
     flows
 }
 
-fn track(family: Family, node: &NodeNetwork) -> Vec<Flow> {
-    let lookup = |zone| Conntrack::lookup(zone).nat(Nat::Recorded);
+fn translate(zone: Zone) -> Conntrack {
+    Conntrack::lookup(zone).nat(Nat::Recorded)
+}
+
+/// For the packets that `of` matches. `main` is their lookup in the main zone.
+fn track(
+    family: Family,
+    node: &NodeNetwork,
+    of: Match,
+    priorities: Priorities,
+    main: Conntrack,
+) -> Vec<Flow> {
     // A reply's translation hides its server.
     let keep = Action::copy(Field::Source(family), reg::SERVER.address(family));
-    let main = Action::from(lookup(zone::MAIN).then(TRACKED));
-    let mut flows = vec![TRACK.flow(100, Match::ip(family), [keep.clone(), main.clone()])];
+    let main = Action::from(main);
+    let mut flows = vec![TRACK.flow(priorities.plain, of.clone(), [keep.clone(), main.clone()])];
     flows.extend(masks(family, node).map(|(_, address, zone)| {
-        let actions = [keep.clone(), lookup(zone).into(), main.clone()];
-        TRACK.flow(200, to(address.into()), actions)
+        let actions = [keep.clone(), translate(zone).into(), main.clone()];
+        TRACK.flow(
+            priorities.masked,
+            of.clone().and(to(address.into())),
+            actions,
+        )
     }));
     flows
+}
+
+#[derive(Clone, Copy)]
+struct Priorities {
+    plain: u16,
+    /// For a reply to a translated source.
+    masked: u16,
 }
 
 /// Only at a commit does the kernel translate a client's ICMP error, or any packet before a reply.
@@ -88,8 +117,7 @@ fn unanswered(family: Family) -> [Flow; 3] {
 /// `ovs-vswitchd` 3.1.0 damages an ICMPv6 error when it changes its source. So a flow does that first.
 fn track_errors_v6(node: &NodeNetwork) -> Vec<Flow> {
     const V6: Family = Family::V6;
-    let lookup = |zone| Conntrack::lookup(zone).nat(Nat::Recorded);
-    let main = Action::from(lookup(zone::MAIN).then(TRACKED));
+    let main = Action::from(translate(zone::MAIN).then(TRACKED));
     let translated =
         (Match::ip(V6).tracked().and(on(CtState::REPLY))).and(on(recorded(reg::TRANSLATED)));
     let dialled = Action::copy(Field::CtDestination(V6), Field::Source(V6));
@@ -97,15 +125,11 @@ fn track_errors_v6(node: &NodeNetwork) -> Vec<Flow> {
         REHEAD.flow(100, translated, [dialled, main.clone()]),
         REHEAD.flow(50, Match::ip(V6), [main]),
     ];
-    let keep = Action::copy(Field::Source(V6), reg::SERVER);
-    let peek = Action::from(Conntrack::lookup(zone::MAIN).then(REHEAD));
+    let (plain, masked) = (150, 210);
     for kind in ERRORS_V6 {
-        let error = || Match::icmp(V6).is(Field::IcmpType(V6), kind);
-        flows.push(TRACK.flow(150, error(), [keep.clone(), peek.clone()]));
-        flows.extend(masks(V6, node).map(|(_, address, zone)| {
-            let actions = [keep.clone(), lookup(zone).into(), peek.clone()];
-            TRACK.flow(210, error().and(to(address.into())), actions)
-        }));
+        let error = Match::icmp(V6).is(Field::IcmpType(V6), kind);
+        let peek = Conntrack::lookup(zone::MAIN).then(REHEAD);
+        flows.extend(track(V6, node, error, Priorities { plain, masked }, peek));
     }
     flows
 }

@@ -49,8 +49,6 @@ const fn tables(direction: Direction) -> Tables {
     }
 }
 
-pub const DIRECTIONS: [Direction; 2] = [Direction::Ingress, Direction::Egress];
-
 /// The flows that depend on no row. They are written with the Node's.
 pub fn fixed() -> Vec<Flow> {
     let ask = [
@@ -59,7 +57,7 @@ pub fn fixed() -> Vec<Flow> {
         Action::set(BY_NAME, false),
     ];
     let mut flows = vec![table::DENIED_BY_NAME.flow(0, Match::any(), ask)];
-    for Tables { tiered, later, .. } in DIRECTIONS.map(tables) {
+    for Tables { tiered, later, .. } in Direction::ALL.map(tables) {
         let allow = Action::set(reg::VERDICT, Verdict::Allow);
         flows.extend([
             tiered.flow(0, Match::any(), [later.call()]),

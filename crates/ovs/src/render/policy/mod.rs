@@ -13,7 +13,7 @@ use std::{cmp, mem};
 use seine_model::policy::{Direction, PolicyRows, RuleId, Subject};
 use seine_model::{Failure, PodLink, RowKey, WriteError};
 
-use self::flows::{DIRECTIONS, Placed};
+use self::flows::Placed;
 pub use self::flows::{LOAD_PORT, counters, fixed};
 use self::index::{Index, Known, users};
 pub use self::numbers::{Number, Numbers};
@@ -119,7 +119,7 @@ impl Policy {
 
     fn place(&self, chosen: &BTreeSet<Instance>) -> BTreeMap<Instance, Written> {
         let mut placed = Vec::new();
-        for direction in DIRECTIONS {
+        for direction in Direction::ALL {
             let rules = self.index.rules.iter();
             let mut rules = Vec::from_iter(
                 rules.filter(|(it, rule)| rule.direction == direction && chosen.contains(it)),
@@ -179,7 +179,8 @@ impl Policy {
                 (rules.filter(|it| fits(&it.rule.direction)))
                     .flat_map(|it| it.of_subject(subject, selection))
                     .chain(
-                        (DIRECTIONS.into_iter().filter(fits)).map(|it| flows::admit(subject, it)),
+                        (Direction::ALL.into_iter().filter(fits))
+                            .map(|it| flows::admit(subject, it)),
                     )
                     .collect()
             }

@@ -8,7 +8,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use seine_model::PodLink;
 use seine_model::policy::{Direction, Subject};
 
-use super::flows::DIRECTIONS;
 use super::index::{Index, users};
 use super::ladder::MOST_RULES;
 use super::pieces::Instance;
@@ -72,7 +71,7 @@ pub fn choose(index: &Index, subjects: &BTreeMap<PodLink, Subject>, limit: usize
     let mut applicants = Vec::new();
     for (link, selection) in selections() {
         let all = users(&index.applied, &selection.groups);
-        applicants.extend(DIRECTIONS.map(|direction| {
+        applicants.extend(Direction::ALL.map(|direction| {
             let here = |it: &Instance| rule(it).is_some_and(|it| it.direction == direction);
             let rules = Vec::from_iter(all.iter().copied().filter(here));
             Applicant {

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use seine_model::Frontend;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::layout::ROW;
+use crate::install;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Number(u32);
@@ -26,8 +26,7 @@ impl Number {
 
 /// The same in every release.
 pub fn digest(value: impl ToString) -> u64 {
-    let [a, b, c, d, e, f, g, h, ..]: [u8; 32] = Sha256::digest(value.to_string()).into();
-    u64::from_be_bytes([a, b, c, d, e, f, g, h])
+    install::digest(&value.to_string())
 }
 
 #[derive(Default)]
