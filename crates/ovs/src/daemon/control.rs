@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags, poll};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -47,25 +47,34 @@ impl Control {
 
     /// False once the process has ended. It sends nothing, and does not wait.
     pub fn is_alive(&self) -> bool {
-        let mut watched = [PollFd::new(
-            self.stream.get_ref().as_fd(),
-            PollFlags::empty(),
-        )];
-        poll(&mut watched, PollTimeout::ZERO) != Ok(1)
+        !self.has_news(PollFlags::empty(), 0)
     }
 
     pub fn call(&mut self, command: &str, arguments: &[&str]) -> Result<String, Error> {
         self.request(command, arguments.into()).map(text)
     }
 
-    /// For a command that answers only after something else has happened, which `cause` brings about.
+    /// For a command that answers only after something else has happened. `prompt` is called at
+    /// once, and then ever less often until the answer is there.
     pub fn wait(
         &mut self,
         command: &str,
-        cause: impl FnOnce() -> io::Result<()>,
+        mut prompt: impl FnMut() -> io::Result<()>,
     ) -> Result<(), Error> {
-        let sent = self.send(command, json!([])).and_then(|()| cause());
+        let mut sent = self.send(command, json!([]));
+        for milliseconds in [1, 1, 2, 4, 8, 16, 32, 64, 128, 256] {
+            sent = sent.and_then(|()| prompt());
+            if sent.is_err() || self.has_news(PollFlags::POLLIN, milliseconds) {
+                break;
+            }
+        }
         self.conclude(command, sent).map(drop)
+    }
+
+    /// A hang-up is always news.
+    fn has_news(&self, wanted: PollFlags, milliseconds: u16) -> bool {
+        let mut watched = [PollFd::new(self.stream.get_ref().as_fd(), wanted)];
+        poll(&mut watched, milliseconds) == Ok(1)
     }
 
     pub(super) fn request(&mut self, command: &str, arguments: Value) -> Result<Value, Error> {

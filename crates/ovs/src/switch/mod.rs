@@ -4,8 +4,8 @@ mod wire;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::path::PathBuf;
+use std::{io, mem};
 
 pub use self::wire::Selection;
 use self::wire::Wire;
@@ -102,7 +102,13 @@ impl Switch {
             .map_err(Error::failed_to("reach the bridge"))?;
         for _ in 0..rounds {
             let mut control = self.control.borrow_mut();
-            control.wait("revalidator/wait", || wire.poke())?;
+            let mut is_poked = false;
+            // The main thread can miss the end of a round. With the kernel's datapath nothing else
+            // wakes it, and it would answer after the next, half a second later.
+            control.wait("revalidator/wait", || match mem::replace(&mut is_poked, true) {
+                false => wire.poke(),
+                true => wire.barrier(),
+            })?;
         }
         Ok(())
     }
