@@ -13,8 +13,8 @@ endif
 unexport MAKEFLAGS MFLAGS
 
 TEST := cargo test $(RUNNER) --workspace --locked --no-fail-fast
-# `--all-targets` leaves out the two that `cargo test` does not run by itself.
-ALL := --all-targets --test userspace --test module
+# `--all-targets` leaves out the two that `cargo test` does not run by itself, even if they are named.
+ON_REQUEST := --test userspace --test module
 LINT := cargo
 LINTED := --workspace --locked --target-dir $(TARGET)/lint
 
@@ -35,7 +35,7 @@ demo: build
 test: export CARGO_INCREMENTAL = 0
 test: setup
 	cargo fmt --check
-	cargo build --workspace $(ALL) --locked
+	cargo build --workspace --all-targets --locked
 	$(MAKE) --jobs=2 run-tests lint-and-sample LINT='CARGO_BUILD_JOBS=1 nice -n 19 cargo'
 
 # Adds the slow end-to-end tests that `test` reports as ignored.
@@ -44,7 +44,7 @@ test-all: test
 
 # All that `test` runs a sample of on Open vSwitch's userspace datapath.
 test-ovs: setup
-	cargo build --workspace $(ALL) --locked
+	cargo build --workspace --all-targets --locked
 	$(TEST) --test userspace
 	$(call with_labs,SEINE_DATAPATH=ovs $(TEST) --test e2e -- --include-ignored)
 
@@ -71,7 +71,8 @@ lint-and-sample: lint
 	scripts/kernel/suite ovs geneve tunnels::geneve
 
 lint:
-	$(LINT) clippy $(LINTED) $(ALL) -- -D warnings
+	$(LINT) clippy $(LINTED) --all-targets -- -D warnings
+	$(LINT) clippy $(LINTED) $(ON_REQUEST) -- -D warnings
 	$(LINT) check $(LINTED)
 
 dist: build

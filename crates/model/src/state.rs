@@ -186,6 +186,33 @@ impl DesiredState {
         }
     }
 
+    /// Every wanted row of a kind.
+    pub fn rows(&self, kind: Kind) -> Vec<RowKey> {
+        fn keys<'a, K: Copy + 'a>(
+            keys: impl IntoIterator<Item = &'a K>,
+            row: fn(K) -> RowKey,
+        ) -> impl Iterator<Item = RowKey> {
+            keys.into_iter().copied().map(row)
+        }
+        let policy = &self.policy;
+        match kind {
+            Kind::Node => self.node.iter().map(|_| RowKey::Node).collect(),
+            Kind::Peer => keys(self.peers.keys(), RowKey::Peer).collect(),
+            Kind::Egress => keys(self.egress_ips.keys(), RowKey::EgressIp)
+                .chain(keys(&self.exemptions, RowKey::Exemption))
+                .collect(),
+            Kind::Policy => keys(policy.members.keys(), RowKey::Member)
+                .chain(keys(policy.policies.keys(), RowKey::Policy))
+                .chain(keys(policy.subjects.keys(), RowKey::Subject))
+                .collect(),
+            Kind::Pod => keys(self.pods.keys(), RowKey::Pod).collect(),
+            Kind::Service => keys(&self.node_port_addresses, RowKey::NodePortAddress)
+                .chain(keys(self.services.keys(), RowKey::Service))
+                .collect(),
+            Kind::LocalPort => keys(self.local_ports.keys(), RowKey::LocalPort).collect(),
+        }
+    }
+
     pub fn count(&self, kind: Kind) -> usize {
         match kind {
             Kind::Node => self.node.iter().len(),

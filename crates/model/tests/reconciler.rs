@@ -56,23 +56,7 @@ fn row_of(state: &DesiredState, key: RowKey) -> Option<Update> {
 }
 
 fn keys(state: &DesiredState) -> impl Iterator<Item = RowKey> {
-    (state.node.iter().map(|_| RowKey::Node))
-        .chain(state.peers.keys().copied().map(RowKey::Peer))
-        .chain(state.egress_ips.keys().copied().map(RowKey::EgressIp))
-        .chain(state.exemptions.iter().copied().map(RowKey::Exemption))
-        .chain(state.policy.members.keys().copied().map(RowKey::Member))
-        .chain(state.policy.policies.keys().copied().map(RowKey::Policy))
-        .chain(state.policy.subjects.keys().copied().map(RowKey::Subject))
-        .chain(state.pods.keys().copied().map(RowKey::Pod))
-        .chain(state.services.keys().copied().map(RowKey::Service))
-        .chain(
-            state
-                .node_port_addresses
-                .iter()
-                .copied()
-                .map(RowKey::NodePortAddress),
-        )
-        .chain(state.local_ports.keys().copied().map(RowKey::LocalPort))
+    Kind::ALL.into_iter().flat_map(|kind| state.rows(kind))
 }
 
 impl Writer for Table {
@@ -289,6 +273,22 @@ fn no_policy_row_is_written_until_a_resync_has_succeeded() {
     assert_eq!(bed.datapath.rows.policy.subjects.len(), 2);
     let failures = bed.reconciler.failures(Kind::Policy);
     assert!(failures.unwrap().unwrap().is_empty());
+}
+
+#[test]
+fn a_datapath_that_returns_empty_is_refilled_without_backoff() {
+    let mut bed = Bed::running();
+    bed.reconciler.update(service(80, Some(1)));
+    bed.pass();
+    (bed.datapath.rows, bed.datapath.unreadable) = (DesiredState::default(), true);
+    bed.reconciler.resync_all_now();
+    bed.pass();
+    assert!(bed.reconciler.next_due(bed.now).unwrap() > bed.now);
+
+    bed.datapath.unreadable = false;
+    bed.reconciler.resync_all_now();
+    bed.pass();
+    assert_eq!(&bed.datapath.rows, bed.reconciler.state());
 }
 
 #[test]

@@ -25,6 +25,7 @@ const OVS: Backend = common::backend(&[
 seine_datapath::suite!(
     OVS,
     ignoring {
+        segments_outside_the_window_do_not_end_a_connection: "the module turns the tracker's window check off",
         quiet_connections_survive_five_tables_of_short_ones: "the table is the Node's own",
         a_lasting_udp_flow_keeps_its_place_and_a_query_waits_for_its_answer: "the table is the Node's own",
         a_full_table_refuses_and_counts_until_there_is_room: "the table is the Node's own",

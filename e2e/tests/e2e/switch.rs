@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{Signal, kill};
 use seine_e2e::Setup::{Dual, Tuned};
 use seine_e2e::{
     AWAY, Cluster, HOME, PodSpec, Server, Service, Skip, Suite, eventually, paths, without_loss,
@@ -19,6 +20,9 @@ pub fn register(suite: &mut Suite) {
         .only_on(Ovs);
     suite
         .alone(&[Dual], killing_the_database_loses_nothing)
+        .only_on(Ovs);
+    suite
+        .alone(&[Dual], an_agent_that_starts_first_waits_for_the_switch)
         .only_on(Ovs);
     suite
         .alone(&[Dual], rolling_the_switches_brings_every_path_back)
@@ -83,6 +87,24 @@ fn comes_back(cluster: &Cluster) -> Result<()> {
     let [new] = cluster.pods([PodSpec::new("new", AWAY)])?;
     paths::between(cluster, &new, &cluster.client)?;
     paths::services(cluster)
+}
+
+fn an_agent_that_starts_first_waits_for_the_switch(cluster: &Cluster) -> Result<()> {
+    let (lab, agent) = (&cluster.lab, cluster.agent(HOME));
+    let supervisor = lab.switch_pid(HOME)?;
+    let waits = || agent.log().matches("waiting for Open vSwitch").count();
+    let earlier = waits();
+    kill(supervisor, Signal::SIGSTOP)?;
+    kill(cluster.switch(HOME).pid("ovs-vswitchd")?, Signal::SIGKILL)?;
+    kill(lab.agent_pid(HOME)?, Signal::SIGKILL)?;
+    let waiting = eventually("a new agent to say what it waits for", || {
+        ensure!(waits() > earlier, "none does");
+        Ok(lab.agent_pid(HOME)?)
+    })?;
+    kill(supervisor, Signal::SIGCONT)?;
+    comes_back(cluster)?;
+    assert_eq!(lab.agent_pid(HOME)?, waiting);
+    Ok(())
 }
 
 fn rolling_the_switches_brings_every_path_back(cluster: &Cluster) -> Result<()> {

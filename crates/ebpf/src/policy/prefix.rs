@@ -1,7 +1,5 @@
 //! Prefixes of protocol and port, which are the keys within a table of `policy_ports`.
 
-use std::iter;
-
 use seine_model::policy::PortRange;
 
 use super::digest::TableId;
@@ -26,19 +24,11 @@ impl Prefix {
         length: 0,
     };
 
-    /// The fewest that make up `ports`: at most 30.
     pub fn split(protocol: u8, ports: PortRange) -> impl Iterator<Item = Self> {
-        let mut next = u32::from(ports.first());
-        let end = u32::from(ports.last()) + 1;
-        iter::from_fn(move || {
-            let free_bits = (end - next).checked_ilog2()?.min(next.trailing_zeros());
-            let port = next as u16;
-            next += 1 << free_bits;
-            Some(Self {
-                protocol,
-                port,
-                length: BITS - free_bits as u8,
-            })
+        ports.prefixes().map(move |prefix| Self {
+            protocol,
+            port: prefix.first,
+            length: BITS - prefix.mask.count_zeros() as u8,
         })
     }
 

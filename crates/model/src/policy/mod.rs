@@ -17,6 +17,6 @@ pub use id::{GroupId, Groups, PodId, PolicyId, RuleId};
 pub use rows::{Member, NamedPort, PolicyRows, Selection, Subject};
 pub use rule::{
     Action, Direction, InvalidPortRange, InvalidPriority, Log, Peers, Policy, PolicyKind,
-    PolicyName, Port, PortRange, Priority, Rank, Rule, Traffic,
+    PolicyName, Port, PortPrefix, PortRange, Priority, Rank, Rule, Traffic,
 };
 pub use view::{Delta, LocalPod, View};

@@ -244,6 +244,25 @@ impl PortRange {
     pub fn contains(self, port: u16) -> bool {
         (self.first..=self.last).contains(&port)
     }
+
+    /// The fewest that make up the range, in order: at most 30.
+    pub fn prefixes(self) -> impl Iterator<Item = PortPrefix> {
+        let (mut next, end) = (u32::from(self.first), u32::from(self.last) + 1);
+        std::iter::from_fn(move || {
+            let free_bits = (end - next).checked_ilog2()?.min(next.trailing_zeros());
+            let first = next as u16;
+            next += 1 << free_bits;
+            let mask = (u32::MAX << free_bits) as u16;
+            Some(PortPrefix { first, mask })
+        })
+    }
+}
+
+/// The ports that equal `first` under `mask`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PortPrefix {
+    pub first: u16,
+    pub mask: u16,
 }
 
 #[cfg(test)]
@@ -260,6 +279,21 @@ mod tests {
         assert_eq!(priorities[5], Priority::LAST);
         for outside in [0.99, 10_000.1, -1.0, f64::NAN, f64::INFINITY] {
             assert!(Priority::try_from(outside).is_err(), "{outside}");
+        }
+    }
+
+    #[test]
+    fn prefixes_cover_their_range_once_and_nothing_else() {
+        let edges = [(0, 65_535), (1, 65_534), (65_535, 65_535), (1024, 2047)];
+        let spread = (1..20).map(|nth| (nth * 1237, nth * 3301));
+        for (first, last) in edges.into_iter().chain(spread) {
+            let range = PortRange::new(first, last).unwrap();
+            let all = Vec::from_iter(range.prefixes());
+            assert!(all.len() <= 30);
+            for port in 0..=u16::MAX {
+                let hits = all.iter().filter(|it| port & it.mask == it.first).count();
+                assert_eq!(hits, usize::from(range.contains(port)), "{range:?} {port}");
+            }
         }
     }
 

@@ -105,9 +105,11 @@ impl Switch {
             let mut is_poked = false;
             // The main thread can miss the end of a round. With the kernel's datapath nothing else
             // wakes it, and it would answer after the next, half a second later.
-            control.wait("revalidator/wait", || match mem::replace(&mut is_poked, true) {
-                false => wire.poke(),
-                true => wire.barrier(),
+            control.wait("revalidator/wait", || {
+                match mem::replace(&mut is_poked, true) {
+                    false => wire.poke(),
+                    true => wire.barrier(),
+                }
             })?;
         }
         Ok(())

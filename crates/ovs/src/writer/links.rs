@@ -1,12 +1,14 @@
 //! The ports, the programs and the addresses that flows name.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use seine_model::policy::Subject;
+use seine_model::{DesiredState, Exit, Failure, Kind, PodLink, RowKey};
+
 use super::{KINDS, failure};
 use crate::Ovs;
 use crate::daemon::Error;
-use seine_model::policy::Subject;
-use seine_model::{DesiredState, Exit, Failure, Kind, PodLink, RowKey};
-use std::collections::BTreeSet;
-use std::net::IpAddr;
 
 impl Ovs {
     /// Returns every Pod's port, also those that do not work.
@@ -123,9 +125,7 @@ impl Ovs {
         let Some(adapter) = self.adapter.as_mut().filter(|_| has_all) else {
             return Ok(());
         };
-        let rows = KINDS
-            .into_iter()
-            .flat_map(|it| rows_with_addresses(state, it));
+        let rows = KINDS.into_iter().flat_map(|it| state.rows(it));
         let wanted = (rows.flat_map(|row| outer_addresses(state, row)))
             .chain(self.renderers.exits.addresses());
         let retained = adapter.retain(&wanted.collect());
@@ -168,16 +168,6 @@ fn pod_links(rows: &[RowKey]) -> impl Iterator<Item = PodLink> {
         RowKey::Pod(link) => Some(*link),
         _ => None,
     })
-}
-
-pub(super) fn rows_with_addresses(state: &DesiredState, kind: Kind) -> Vec<RowKey> {
-    match kind {
-        Kind::Node => vec![RowKey::Node],
-        Kind::Peer => state.peers.keys().copied().map(RowKey::Peer).collect(),
-        Kind::Egress => (state.egress_ips.keys().copied().map(RowKey::EgressIp)).collect(),
-        Kind::Policy => (state.policy.subjects.keys().copied().map(RowKey::Subject)).collect(),
-        _ => Vec::new(),
-    }
 }
 
 /// Those that a row's flows tunnel to or from.

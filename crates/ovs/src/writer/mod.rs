@@ -6,7 +6,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use seine_model::{DesiredState, Failure, Kind, RowKey, WriteError, Writer};
 
-use self::links::rows_with_addresses;
 use crate::daemon::Error;
 use crate::install::{Change, Strays};
 use crate::render::{Owner, Rendered, Site};
@@ -165,7 +164,7 @@ impl Ovs {
         let is_whole = kind == Kind::Policy && self.renderers.policy.needs_all(&state.policy, rows);
         let rendered = self.render(state, kind, (!is_whole).then_some(rows));
         if is_whole {
-            self.learn_addresses(state, &rows_with_addresses(state, kind))?;
+            self.learn_addresses(state, &state.rows(kind))?;
         }
         let changes = self.changes(kind, &rendered, is_whole);
         self.commit(kind, changes, &Strays::default())?;
@@ -223,7 +222,7 @@ impl Ovs {
     /// Reads one kind afresh. Writes what belongs to no row, and returns the rows that differ.
     fn compare(&mut self, state: &DesiredState, kind: Kind) -> Result<Vec<RowKey>, Error> {
         let mut rows = BTreeSet::from_iter(self.compare_links(state, kind)?);
-        self.learn_addresses(state, &rows_with_addresses(state, kind))?;
+        self.learn_addresses(state, &state.rows(kind))?;
         let switch = self.switch()?;
         let selection = match kind {
             Kind::Node => Selection::All,

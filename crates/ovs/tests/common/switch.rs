@@ -111,9 +111,9 @@ fn a_new_agent_keeps_a_new_switch_waiting_for_the_last_kind() {
             node.sync(&Vec::from_iter(
                 Kind::ALL.into_iter().filter(|it| *it != last),
             ));
-            assert!(is_waiting(node), "without {last:?}");
+            assert!(is_waiting(node) && !node.is_in_force(), "without {last:?}");
             node.sync(&[last]);
-            assert!(!is_waiting(node), "with {last:?}");
+            assert!(!is_waiting(node) && node.is_in_force(), "with {last:?}");
         });
     }
 }

@@ -218,6 +218,10 @@ impl Node {
         self.with_agent(|agent| agent.datapath.expire()).unwrap();
     }
 
+    pub fn is_in_force(&self) -> bool {
+        self.with_agent(|agent| agent.datapath.is_in_force())
+    }
+
     pub fn counters(&self) -> Counters {
         self.with_agent(|agent| agent.datapath.counters()).unwrap()
     }

@@ -4,6 +4,9 @@
 //! one through Services and policy, as its client's, whichever way it goes. The datapath caches the
 //! result until a flow changes, so a change applies to open connections at no cost.
 
+use seine_datapath::DropReason;
+use seine_model::{Family, NodeNetwork, Protocol};
+
 use super::judging::tally;
 use super::layout::{
     ABANDONED, DELIVER, FIND_CLIENT, FIND_SERVER, FRESH, HAS_SUBJECT, KNOWN, MEANT_FOR, OPENING,
@@ -12,8 +15,6 @@ use super::layout::{
 use super::{is, on};
 use crate::openflow::{Action, Field, Flow, Match};
 use crate::pipeline::{Link, Side, Source, drop_as, recorded, reg, table};
-use seine_datapath::DropReason;
-use seine_model::{Family, NodeNetwork, Protocol};
 
 pub fn flows(node: &NodeNetwork) -> Vec<Flow> {
     let of_family = |family| [recall(family), reopen(family)].concat();

@@ -43,17 +43,7 @@ impl Renderer for Forwarding {
     }
 
     fn render_all(&mut self, site: Site<'_>) -> Rendered {
-        let state = site.state;
-        let rows: Vec<_> = match self.0 {
-            Kind::Node => vec![RowKey::Node],
-            Kind::Peer => state.peers.keys().copied().map(RowKey::Peer).collect(),
-            Kind::Egress => (state.egress_ips.keys().copied().map(RowKey::EgressIp))
-                .chain(state.exemptions.iter().copied().map(RowKey::Exemption))
-                .collect(),
-            Kind::Pod => state.pods.keys().copied().map(RowKey::Pod).collect(),
-            Kind::Policy | Kind::Service | Kind::LocalPort => Vec::new(),
-        };
-        self.render(site, &rows)
+        self.render(site, &site.state.rows(self.0))
     }
 }
 

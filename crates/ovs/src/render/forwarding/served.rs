@@ -1,11 +1,12 @@
 //! Acts on what the Service tables have found, which may be to end a connection.
 
+use seine_datapath::DropReason;
+use seine_model::{Family, Protocol};
+
 use super::layout::{FORGET, LOCATE, OPENING, RESTORE, REVIEWED, TRACK};
 use super::{is, on};
 use crate::openflow::{Action, Conntrack, Field, Flow, Match, Nat};
 use crate::pipeline::{Answer, Outcome, drop_as, reg, table, zone};
-use seine_datapath::DropReason;
-use seine_model::{Family, Protocol};
 
 pub fn flows() -> Vec<Flow> {
     [outcomes(), Family::ALL.map(forget).concat()].concat()

@@ -213,8 +213,8 @@ pub fn traffic_cost(rule: &Rule) -> usize {
             source,
             ..
         } => match destination {
-            Port::Range(range) => prefixes(*range).count() * prefixes(*source).count(),
-            Port::Named(_) => prefixes(*source).count(),
+            Port::Range(range) => range.prefixes().count() * source.prefixes().count(),
+            Port::Named(_) => source.prefixes().count(),
         },
         _ => Family::ALL.len(),
     };
@@ -228,9 +228,9 @@ fn limited_traffic(rule: &Rule) -> impl Iterator<Item = &Traffic> {
 
 /// With a selection its named ports, and without one all else.
 fn of_traffic(traffic: &Traffic, selection: Option<&Selection>) -> impl Iterator<Item = Match> {
-    let ports = |protocol: Protocol, destination, source| {
-        prefixes(destination).flat_map(move |to| {
-            prefixes(source).map(move |from| {
+    let ports = |protocol: Protocol, destination: PortRange, source: PortRange| {
+        destination.prefixes().flat_map(move |to| {
+            source.prefixes().map(move |from| {
                 is(reg::PROTOCOL, protocol.number())
                     .masked(reg::SERVER_PORT, to.first, to.mask)
                     .masked(reg::CLIENT_PORT, from.first, from.mask)
@@ -268,25 +268,6 @@ fn of_traffic(traffic: &Traffic, selection: Option<&Selection>) -> impl Iterator
     matches.into_iter()
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Prefix {
-    first: u16,
-    mask: u16,
-}
-
-/// The fewest that cover the range exactly.
-fn prefixes(range: PortRange) -> impl Iterator<Item = Prefix> {
-    let mut next = Some(range.first());
-    iter::from_fn(move || {
-        let first = next.filter(|first| *first <= range.last())?;
-        let left = u32::from(range.last() - first) + 1;
-        let bits = first.trailing_zeros().min(left.ilog2());
-        let mask = u16::MAX.checked_shl(bits).unwrap_or(0);
-        next = (first | !mask).checked_add(1);
-        Some(Prefix { first, mask })
-    })
-}
-
 fn load_port(family: Family, protocol: Protocol) -> [Flow; 2] {
     let load = |priority, matches, from| {
         LOAD_PORT.flow(priority, matches, [Action::copy(from, reg::CLIENT_PORT)])
@@ -301,29 +282,4 @@ fn load_port(family: Family, protocol: Protocol) -> [Flow; 2] {
             Field::CtSourcePort,
         ),
     ]
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn prefixes_cover_their_range_once_and_nothing_else() {
-        let mut random = fastrand::Rng::with_seed(3);
-        let edges = [(1, 65535), (65535, 65535), (1, 1), (1024, 2047)];
-        let drawn = (0..20).map(|_| {
-            let first = random.i64(1..=65535);
-            (first, random.i64(first..=65535))
-        });
-        let ranges = edges.into_iter().chain(drawn);
-        let ranges = ranges.map(|(first, last)| PortRange::new(first, last).unwrap());
-        for range in ranges.chain([PortRange::ALL]) {
-            let all = Vec::from_iter(prefixes(range));
-            assert!(all.len() <= 30);
-            for port in 0..=u16::MAX {
-                let hits = all.iter().filter(|it| port & it.mask == it.first).count();
-                assert_eq!(hits, usize::from(range.contains(port)), "{range:?} {port}");
-            }
-        }
-    }
 }

@@ -13,7 +13,7 @@ mod row;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use seine_model::{DesiredState, Failure, Frontend, RowKey, Service};
+use seine_model::{DesiredState, Failure, Frontend, Kind, RowKey, Service};
 use serde::{Deserialize, Serialize};
 
 use self::aliases::Aliases;
@@ -116,10 +116,7 @@ impl Renderer for Services {
     fn render_all(&mut self, Site { state, .. }: Site<'_>) -> Rendered {
         self.aliases = Aliases::default();
         self.entries.clear();
-        let addresses = state.node_port_addresses.iter().copied();
-        let services = state.services.keys().copied().map(RowKey::Service);
-        let rows = addresses.map(RowKey::NodePortAddress).chain(services);
-        let rendered = self.render_rows(state, rows.collect());
+        let rendered = self.render_rows(state, state.rows(Kind::Service).into_iter().collect());
         // Only now, so that no new row shares a number with one that is still in the switch.
         self.numbers.retain(|it| state.services.contains_key(it));
         rendered

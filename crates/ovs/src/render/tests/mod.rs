@@ -1,6 +1,8 @@
 //! What the renderers make of small clusters. `INSTA_UPDATE=always` rewrites the snapshots.
 
+mod agent;
 mod policy;
+mod services;
 mod text;
 
 use std::collections::BTreeMap;

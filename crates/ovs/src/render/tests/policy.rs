@@ -1,4 +1,3 @@
-use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
@@ -8,10 +7,10 @@ use seine_model::policy::{
 };
 use seine_model::{DesiredState, Exit, Frontend, Kind, Protocol, RowKey, Update};
 
+use super::agent::Agent;
 use super::{link, parse, render_all};
 use crate::DatapathType;
-use crate::openflow::Flow;
-use crate::render::{Owner, Part, Renderers, Site};
+use crate::render::forwarding::EXITS;
 
 fn group(number: u64) -> Groups {
     Groups::from_iter([GroupId(number)])
@@ -70,68 +69,6 @@ fn subject(number: u16, groups: Groups) -> Update {
         ..Selection::default()
     };
     Update::Subject(link(number), Some(Subject::Selected(selection)))
-}
-
-/// What a switch would hold.
-struct Agent {
-    state: DesiredState,
-    renderers: Renderers,
-    parts: BTreeMap<Owner, Part>,
-    limit: usize,
-}
-
-impl Agent {
-    fn new(limit: usize) -> Self {
-        Self {
-            state: DesiredState::default(),
-            renderers: Renderers::new(limit),
-            parts: BTreeMap::new(),
-            limit,
-        }
-    }
-
-    /// Returns the rows that failed.
-    fn render(&mut self, rows: Option<&[RowKey]>) -> Vec<RowKey> {
-        let site = Site {
-            state: &self.state,
-            datapath: DatapathType::System,
-            ports: &BTreeMap::new(),
-        };
-        let rendered = self.renderers.render(site, Kind::Policy, rows);
-        for (owner, part) in rendered.parts {
-            match part {
-                Some(part) => self.parts.insert(owner, part),
-                None => self.parts.remove(&owner),
-            };
-        }
-        rendered.failures.iter().map(|it| it.row).collect()
-    }
-
-    fn apply(&mut self, updates: impl IntoIterator<Item = Update>) -> Vec<RowKey> {
-        let mut rows = Vec::new();
-        for update in updates {
-            rows.push(update.key());
-            self.state.update(update);
-        }
-        self.render(Some(&rows))
-    }
-
-    fn successor(&self) -> Self {
-        let mut next = Self::new(self.limit);
-        next.state = self.state.clone();
-        for (owner, part) in &self.parts {
-            next.renderers.adopt(*owner, &part.memo);
-        }
-        next.render(None);
-        next
-    }
-
-    fn flows(&self) -> BTreeSet<Flow> {
-        self.parts
-            .values()
-            .flat_map(|it| it.flows.clone())
-            .collect()
-    }
 }
 
 #[test]
@@ -196,7 +133,7 @@ fn the_flows_of_each_kind_of_rule() {
 
 #[test]
 fn a_rule_takes_the_sum_of_its_peers_pods_and_ports() {
-    let mut agent = Agent::new(1000);
+    let mut agent = Agent::new(Kind::Policy, 1000);
     agent.apply((0..50).map(|it| peer(it, Some(group(2)))));
     agent.apply((0..20).map(|it| subject(it, group(1))));
     let before = agent.flows().len();
@@ -207,7 +144,7 @@ fn a_rule_takes_the_sum_of_its_peers_pods_and_ports() {
 
 #[test]
 fn a_new_priority_changes_no_other_flow() {
-    let mut agent = Agent::new(10_000);
+    let mut agent = Agent::new(Kind::Policy, 10_000);
     agent.apply([peer(1, Some(group(2))), subject(1, group(1))]);
     agent.apply([policy(0, (1..100).map(|it| rule(10 * it, 1)).collect())]);
     for priority in [1, 505, 506, 504, 5000] {
@@ -219,7 +156,7 @@ fn a_new_priority_changes_no_other_flow() {
 
 #[test]
 fn a_policy_that_outgrows_the_limit_isolates_its_own_pods_until_it_shrinks() {
-    let mut agent = Agent::new(64);
+    let mut agent = Agent::new(Kind::Policy, 64);
     let bystander = Rule {
         applied_to: group(3),
         ..rule(9, 2)
@@ -239,10 +176,31 @@ fn a_policy_that_outgrows_the_limit_isolates_its_own_pods_until_it_shrinks() {
 }
 
 #[test]
+fn an_isolated_pod_keeps_its_exit_and_has_none_if_that_is_forgotten() {
+    let exits = |agent: &Agent| {
+        let flows = agent.flows().into_iter();
+        Vec::from_iter(flows.filter(|flow| flow.table == EXITS))
+    };
+    let selection = Selection {
+        exits: [Exit::Address(parse("198.18.0.200"))].into_iter().collect(),
+        ..Selection::default()
+    };
+    let mut agent = Agent::new(Kind::Policy, 1000);
+    agent.apply([Update::Subject(link(1), Some(Subject::Selected(selection)))]);
+    let [to_egress_ip, _to_gateway] = exits(&agent).try_into().unwrap();
+    assert!(to_egress_ip.to_string().contains("198.18.0.200"));
+
+    agent.apply([Update::Subject(link(1), Some(Subject::Isolated))]);
+    assert_eq!(exits(&agent.successor()), [to_egress_ip]);
+    agent.parts.clear();
+    assert_eq!(exits(&agent.successor()), []);
+}
+
+#[test]
 fn any_changes_end_in_what_a_new_agent_would_write() {
     for seed in 0..20 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut agent = Agent::new([40, 1000][seed as usize % 2]);
+        let mut agent = Agent::new(Kind::Policy, [40, 1000][seed as usize % 2]);
         agent.render(None);
         for _ in 0..40 {
             let groups = |random: &mut fastrand::Rng| {
