@@ -5,7 +5,10 @@
 {{- $selector := include "seine.ovsSelector" . | fromYaml }}
 {{- $labels := include "seine.labels" . | fromYaml }}
 {{- $runDir := "/var/run/openvswitch" }}
-{{- $check := list "/usr/local/bin/seine" "ovs" "check" (printf "--run-dir=%s" $runDir) | toJson -}}
+{{- $check := list "/usr/local/bin/seine" "ovs" "check" (printf "--run-dir=%s" $runDir) }}
+{{- if and (include "seine.proxyEnabled" .) .Values.antreaProxy.proxyAll (not .Values.kubeAPIServerOverride) }}
+{{- fail "antreaProxy.proxyAll with datapath=ovs needs kubeAPIServerOverride, also beside kube-proxy: an agent and a switch that restart together would wait for each other" }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -57,12 +60,17 @@ spec:
           # The check passes while the switch waits for its flows. One that commits a large bundle
           # answers late, so only five minutes of silence count as a hang.
           startupProbe:
-            exec: {command: {{ $check }}}
+            exec: {command: {{ toJson $check }}}
             periodSeconds: 1
             timeoutSeconds: 15
             failureThreshold: 300
+          # A rollout goes on to the next Node only once this one forwards again.
+          readinessProbe:
+            exec: {command: {{ append $check "--forwarding" | toJson }}}
+            periodSeconds: 5
+            timeoutSeconds: 15
           livenessProbe:
-            exec: {command: {{ $check }}}
+            exec: {command: {{ toJson $check }}}
             periodSeconds: 30
             timeoutSeconds: 15
             failureThreshold: 10

@@ -1,10 +1,10 @@
 //! The agent's HTTP port: `/livez`, `/readyz` and `/metrics`. The health ports are served alike.
 
 use std::convert::Infallible;
-use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use futures::FutureExt;
 use futures::stream::{FuturesUnordered, StreamExt};
@@ -15,7 +15,6 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use seine_model::WriteError;
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
@@ -123,18 +122,20 @@ impl Routes {
     }
 }
 
-async fn scrape(rows: &Rows, routes: &Routes) -> Result<String, WriteError> {
-    let counters = rows.counters().await?;
+async fn scrape(rows: &Rows, routes: &Routes) -> Result<String, fmt::Error> {
+    // The other figures matter most while the datapath cannot be read.
+    let counters = rows.counters().await;
     let progress = *rows.progress().borrow();
-    Ok(metrics::Snapshot {
-        counters,
+    metrics::Snapshot {
+        datapath_is_up: counters.is_ok() && rows.outage().is_none(),
+        counters: counters.unwrap_or_default(),
         progress,
         policy: routes.policy.figures(),
         egress: routes.egress.figures(),
         health_ports: routes.health_ports.as_ref().map(|it| *it.borrow()),
         local_ports: routes.local_ports.as_ref().map(|it| *it.borrow()),
     }
-    .render()?)
+    .render()
 }
 
 pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Answer {

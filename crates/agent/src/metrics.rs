@@ -19,6 +19,7 @@ pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; cha
 
 #[derive(Debug)]
 pub struct Snapshot {
+    pub datapath_is_up: bool,
     pub counters: Arc<Counters>,
     pub progress: AllProgress,
     pub policy: Figures,
@@ -65,6 +66,11 @@ impl Snapshot {
             "controller_connected",
             "Whether a stream from the controller is up",
             ConstGauge::new(i64::from(self.policy.connected)),
+        );
+        seine.register(
+            "datapath_up",
+            "Whether the datapath forwards, and can be read",
+            ConstGauge::new(i64::from(self.datapath_is_up)),
         );
         seine.register(
             "policy_log_lost",

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use seine_datapath::{Counters, Datapath};
+use seine_datapath::{Condition, Counters, Datapath};
 use seine_host::Host;
 use seine_model::{
     EgressIp, Failure, Frontend, Kind, NodeNetwork, Outcome, PodPort, Progress, Reconciler, RowKey,
@@ -114,6 +114,7 @@ pub struct Rows {
     node: watch::Receiver<Option<NodeNetwork>>,
     progress: watch::Receiver<AllProgress>,
     services_settled: watch::Receiver<Option<Instant>>,
+    down_since: watch::Receiver<Option<Instant>>,
 }
 
 pub struct Inbox {
@@ -121,6 +122,7 @@ pub struct Inbox {
     node: watch::Sender<Option<NodeNetwork>>,
     progress: watch::Sender<AllProgress>,
     services: ServiceProgress,
+    down_since: watch::Sender<Option<Instant>>,
 }
 
 pub fn channel() -> (Rows, Inbox) {
@@ -130,6 +132,7 @@ pub fn channel() -> (Rows, Inbox) {
         node: watch::Sender::default(),
         progress: watch::Sender::default(),
         services: ServiceProgress::default(),
+        down_since: watch::Sender::default(),
     };
     (
         Rows {
@@ -137,6 +140,7 @@ pub fn channel() -> (Rows, Inbox) {
             node: inbox.node.subscribe(),
             progress: inbox.progress.subscribe(),
             services_settled: inbox.services.settled(),
+            down_since: inbox.down_since.subscribe(),
         },
         inbox,
     )
@@ -220,6 +224,11 @@ impl Rows {
         self.counters().await
     }
 
+    /// For how long the datapath has not forwarded, if it does not. It is known a few seconds late.
+    pub fn outage(&self) -> Option<Duration> {
+        self.down_since.borrow().map(|since| since.elapsed())
+    }
+
     /// The Node's row as it was last written.
     pub fn installed_node(&self) -> watch::Receiver<Option<NodeNetwork>> {
         self.node.clone()
@@ -287,7 +296,14 @@ impl Loop {
             };
             let mut outcomes = self.reconciler.pass(&mut writers, Instant::now());
             self.inbox.services.after_pass(&self.reconciler);
-            self.report_enforcement();
+            let condition = self.datapath.condition();
+            self.inbox.down_since.send_modify(|since| {
+                let is_down = condition != Condition::Forwarding;
+                *since = is_down.then(|| since.unwrap_or_else(Instant::now));
+            });
+            if condition != Condition::Waiting {
+                self.report_enforcement();
+            }
             // A refused transaction fails all its rows for one reason, which is worth one line.
             outcomes.dedup_by(|a, b| policy_error(a).is_some_and(|a| Some(a) == policy_error(b)));
             for outcome in outcomes {
@@ -380,8 +396,7 @@ impl Loop {
 
     /// A pass tries every dirty policy row, so it answers for all the transactions before it.
     fn report_enforcement(&mut self) {
-        let failures = self.reconciler.failures(Kind::Policy);
-        let Some(failures) = failures.filter(|_| self.datapath.is_in_force()) else {
+        let Some(failures) = self.reconciler.failures(Kind::Policy) else {
             return;
         };
         let through = self.transaction;

@@ -45,14 +45,23 @@ pub trait Datapath: Writer + Send {
     /// For one reader, on a thread of its own.
     fn events(&mut self) -> Result<Box<dyn Events>, WriteError>;
 
-    /// False while it holds rows back from packets, which go by older ones until it has them all.
-    fn is_in_force(&self) -> bool {
-        true
+    /// One that is all in the kernel always forwards.
+    fn condition(&self) -> Condition {
+        Condition::Forwarding
     }
 
     /// Has `resync_all` called, on any thread, when the datapath finds that it has lost rows. One
     /// that keeps them in the kernel never does.
     fn on_loss(&mut self, _resync_all: Box<dyn Fn() + Send + Sync>) {}
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Forwarding,
+    /// It holds rows back until it has them all. Packets that pass meanwhile go by older ones.
+    Waiting,
+    /// It opens no connection, and writes fail.
+    Away,
 }
 
 /// What an operator may set on any datapath's connection table.

@@ -19,6 +19,8 @@ fn helm(lab: &Lab) -> Result<Command> {
     Ok(helm)
 }
 
+const PROXY_ALL: &str = "antreaProxy.proxyAll=true";
+
 /// The lab's own values, then those of `up`, then `extra`. The last one wins.
 fn values(lab: &Lab, extra: &[&str]) -> Vec<String> {
     let mut values = vec![
@@ -38,16 +40,16 @@ fn values(lab: &Lab, extra: &[&str]) -> Vec<String> {
     for (key, range) in keys.iter().zip(family.service_ranges()) {
         values.push(format!("{key}={range}"));
     }
-    if lab.options.kube_proxy == KubeProxy::Off {
-        values.push(format!("kubeAPIServerOverride={}", family.api_url()));
-        values.push("antreaProxy.proxyAll=true".into());
+    let given = lab.options.set.iter().map(String::as_str);
+    let given = given.chain(extra.iter().copied());
+    let is_alone = lab.options.kube_proxy == KubeProxy::Off;
+    if is_alone {
+        values.push(PROXY_ALL.into());
     }
-    let given = lab
-        .options
-        .set
-        .iter()
-        .map(String::as_str)
-        .chain(extra.iter().copied());
+    let asks_for_all = given.clone().any(|value| value.contains(PROXY_ALL));
+    if is_alone || asks_for_all && lab.options.datapath == Datapath::Ovs {
+        values.push(format!("kubeAPIServerOverride={}", family.api_url()));
+    }
     let all = values.iter().map(String::as_str).chain(given);
     all.map(|value| format!("--set={value}")).collect()
 }

@@ -20,8 +20,11 @@ mod writer;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use seine_datapath::{Connection, ConnectionLimits, Counters, Datapath, Events, TableUse};
+use seine_datapath::{
+    Condition, Connection, ConnectionLimits, Counters, Datapath, Events, TableUse,
+};
 use seine_model::wiring::Needs;
 use seine_model::{DualStack, Kind, PodLink, WriteError};
 
@@ -35,6 +38,9 @@ use crate::openflow::Port;
 use crate::render::{Owner, Renderers};
 use crate::switch::Switch;
 use crate::watch::Watch;
+
+/// Ending one address's connections reads the whole table several times, while rows wait.
+const FLUSH_BUDGET: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -54,7 +60,11 @@ pub struct Ovs {
     adapter: Option<Adapter>,
     /// `None` while no `ovs-vswitchd` is known to hold what `installed` says.
     switch: Option<Switch>,
+    /// Of the last `switch`.
+    was_waiting: bool,
     installed: Installed,
+    /// The switch has lost flows that the renderers take for written.
+    has_lost_flows: bool,
     renderers: Renderers,
     /// Whether the renderers have been told what an earlier agent left.
     has_adopted: bool,
@@ -82,7 +92,9 @@ impl Ovs {
             bridge: Bridge::new(options.run_dir.clone(), &options.bridge, options.datapath),
             adapter: adapter.map_err(Error::failed_to("open the tunnel's adapter"))?,
             switch: None,
+            was_waiting: false,
             installed: Installed::default(),
+            has_lost_flows: false,
             errands: Errands::new(renderers.numbers.clone()),
             renderers,
             has_adopted: false,
@@ -117,12 +129,19 @@ impl Datapath for Ovs {
 
     fn expire(&mut self) -> Result<(), WriteError> {
         let switch = self.switch()?;
+        // As when the bridge is deleted, which leaves `ovs-vswitchd` running.
+        if !switch.is_alive() {
+            self.watch.iter().for_each(Watch::report);
+        }
         let surplus = switch.flow_surplus(&self.installed)?;
         if let Some(watch) = &mut self.watch {
             watch.note_surplus(surplus);
         }
         let tracker = conntrack::Tracker::of(&self.options);
-        while let Some(address) = self.departed.pop_first() {
+        let start = Instant::now();
+        while start.elapsed() < FLUSH_BUDGET
+            && let Some(address) = self.departed.pop_first()
+        {
             tracker.end_streams_of(address)?;
         }
         self.connection_use = tracker.table_use()?;
@@ -142,9 +161,17 @@ impl Datapath for Ovs {
         Ok(Box::new(self.errands.events()))
     }
 
-    fn is_in_force(&self) -> bool {
-        // Without a switch writes fail, which is to be reported.
-        self.switch.as_ref().is_none_or(|it| !it.is_waiting)
+    fn condition(&self) -> Condition {
+        let switch = self.switch.as_ref();
+        // A write that failed leaves no `switch`, though one may be running.
+        let answers = || self.options.run_dir.connect().is_ok();
+        if switch.map_or(self.was_waiting, |it| it.is_waiting) {
+            Condition::Waiting
+        } else if switch.map_or_else(answers, Switch::is_alive) {
+            Condition::Forwarding
+        } else {
+            Condition::Away
+        }
     }
 
     fn on_loss(&mut self, resync_all: Box<dyn Fn() + Send + Sync>) {

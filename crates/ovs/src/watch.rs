@@ -38,10 +38,14 @@ impl Watch {
         }
     }
 
+    pub fn report(&self) {
+        (self.resync_all)();
+    }
+
     /// Reports once that the switch has more or fewer flows than were written.
     pub fn note_surplus(&mut self, surplus: i64) {
         if surplus != 0 && surplus != self.surplus {
-            (self.resync_all)();
+            self.report();
         }
         self.surplus = surplus;
     }

@@ -4,8 +4,12 @@
 
 mod common;
 
+use seine_datapath::suite::bed::{Bed, Plan};
 use seine_datapath::suite::{Backend, Difference};
+use seine_model::{Family, Kind};
 use seine_ovs::DatapathType;
+
+use crate::common::switch::{is_waiting, kill_switch};
 
 const DATAPATH: DatapathType = DatapathType::System;
 
@@ -31,3 +35,18 @@ seine_datapath::suite!(
         a_full_table_refuses_and_counts_until_there_is_room: "the table is the Node's own",
     }
 );
+
+#[test]
+fn cached_flows_carry_a_connection_while_a_new_switch_waits() {
+    let bed = Bed::with(OVS, Plan::one_node());
+    let (node, (client, pods)) = (&bed.nodes[0], bed.pods());
+    let server = pods[0].serve(Family::V4);
+    let stream = client.connect(bed.expose(&[server.address]), &server);
+    // A few, so that each kind of segment has its cached flow.
+    (0..5).for_each(|_| stream.talk());
+    kill_switch(node);
+    stream.talk();
+    assert!(is_waiting(node));
+    node.sync(&[Kind::Peer]);
+    stream.talk();
+}

@@ -22,7 +22,13 @@ pub enum Command {
         logging: Logging,
     },
     /// Succeed if both daemons answer
-    Check(Place),
+    Check {
+        #[command(flatten)]
+        place: Place,
+        /// Fail also while the switch waits for the agent's flows
+        #[arg(long)]
+        forwarding: bool,
+    },
 }
 
 #[derive(clap::Args)]
@@ -40,7 +46,16 @@ pub enum DatapathType {
 
 pub fn run(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Check(place) => Ok(RunDir::new(place.run_dir).check()?),
+        Command::Check { place, forwarding } => {
+            let run_dir = RunDir::new(place.run_dir);
+            run_dir.check()?;
+            let is_waiting = forwarding && run_dir.is_waiting()?;
+            anyhow::ensure!(
+                !is_waiting,
+                "the switch waits for seine-agent to write its flows"
+            );
+            Ok(())
+        }
         Command::Run {
             place,
             datapath_type,

@@ -9,6 +9,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use ipnet::IpNet;
 use nix::errno::Errno;
@@ -16,6 +17,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use seine_membership::{Action, Key};
 use seine_model::Kind;
 use tokio::sync::watch;
+use tracing::{info, warn};
 
 use super::keeper::{Keeper, Wanted};
 use super::report::Report;
@@ -26,6 +28,8 @@ use crate::reconcile::{EgressOutcome, Rows};
 
 /// So the report is never older than this, unless the process has been stopped.
 pub const LONGEST_WAIT: Duration = Duration::from_millis(250);
+/// Of the datapath. A switch that merely restarts is back sooner.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(5);
 
 pub enum Input {
     Link(Link),
@@ -76,6 +80,7 @@ pub struct Gossip {
     moving: BTreeSet<IpAddr>,
     keys: usize,
     in_sync: bool,
+    is_aside: bool,
 }
 
 impl Gossip {
@@ -96,6 +101,7 @@ impl Gossip {
             moving: BTreeSet::new(),
             keys: 0,
             in_sync: false,
+            is_aside: false,
         }
     }
 
@@ -113,12 +119,28 @@ impl Gossip {
             for input in others.into_iter().chain(wishes.pop()) {
                 self.take(input, now);
             }
+            if self.stands_aside() {
+                thread::sleep(LONGEST_WAIT);
+                continue;
+            }
             self.sockets.mend(now);
             self.sockets.drain(&mut self.keeper.membership, now);
             self.act(now);
             self.publish(now);
             self.wait().map_err(|errno| Error::Process(errno.into()))?;
         }
+    }
+
+    /// Without gossip and renewals, this Node's addresses lapse and move as if its agent were frozen.
+    /// A datapath that waits for every kind of row needs this one first.
+    fn stands_aside(&mut self) -> bool {
+        let now = self.in_sync && self.rows.outage().is_some_and(|it| it > LONGEST_OUTAGE);
+        match (mem::replace(&mut self.is_aside, now), now) {
+            (false, true) => warn!("the datapath does not forward; letting Egress IPs lapse"),
+            (true, false) => info!("the datapath forwards again; gossip resumes"),
+            _ => {}
+        }
+        now
     }
 
     fn take(&mut self, input: Input, now: Instant) {
@@ -145,7 +167,7 @@ impl Gossip {
     fn act(&mut self, now: Instant) {
         let actions = self.keeper.tick(self.sockets.are_open(), now);
         self.rows.update(self.keeper.take_updates());
-        if self.keeper.is_complete() && !std::mem::replace(&mut self.in_sync, true) {
+        if self.keeper.is_complete() && !mem::replace(&mut self.in_sync, true) {
             self.rows.in_sync(Kind::Egress);
         }
         for action in actions {

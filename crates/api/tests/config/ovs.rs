@@ -65,6 +65,20 @@ fn a_value_that_the_switch_cannot_use_is_refused() {
 }
 
 #[test]
+fn proxy_all_needs_a_way_to_the_api_server_past_the_switch() {
+    let keys = "antreaProxy: {proxyAll: true}\ndatapath: ovs";
+    assert_refused(keys, "line 1: ", "needs kubeAPIServerOverride");
+    let error = try_render(keys).err().unwrap();
+    assert!(error.contains("needs kubeAPIServerOverride"), "{error}");
+    load(
+        render(&format!(
+            "{keys}\nkubeAPIServerOverride: https://198.18.0.10:6443"
+        ))
+        .agent_config(),
+    );
+}
+
+#[test]
 fn its_values_reach_the_agent() {
     let config = |values: &str| load(on_ovs(values).agent_config()).datapath;
     assert_eq!(config(""), DatapathConfig::Ovs(OvsConfig::default()));

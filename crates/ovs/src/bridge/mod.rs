@@ -210,16 +210,6 @@ impl Bridge {
     }
 
     /// Whether `flow-restore-wait` is set, so that the switch handles no packet by its flows.
-    pub fn is_waiting(&self) -> Result<bool, Error> {
-        #[derive(Deserialize)]
-        struct Root {
-            other_config: Map,
-        }
-        let mut database = self.run_dir.database()?;
-        let root = database.select::<Root>(ROOT, &["other_config"])?.pop();
-        Ok(root.is_some_and(|root| root.other_config.get(RESTORE_WAIT) == Some("true")))
-    }
-
     /// A running `ovs-vswitchd` never goes back to waiting: setting it is for the next one.
     pub fn set_waiting(&self, waiting: bool) -> Result<(), Error> {
         let setting = ovsdb::map(waiting.then_some((RESTORE_WAIT, "true")));

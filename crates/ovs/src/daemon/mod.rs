@@ -14,9 +14,12 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use serde::Deserialize;
+
 pub use self::control::Control;
 pub use self::error::Error;
 pub use self::kernel::require_module;
+use self::ovsdb::{RESTORE_WAIT, ROOT};
 pub use self::process::Daemon;
 pub use self::supervisor::{Stopper, Supervisor};
 
@@ -57,6 +60,16 @@ impl RunDir {
     pub fn check(&self) -> Result<(), Error> {
         self.ping(Daemon::Database)?;
         self.ping(Daemon::Switch)
+    }
+
+    /// Whether `ovs-vswitchd` handles no packet, for lack of its flows.
+    pub fn is_waiting(&self) -> Result<bool, Error> {
+        #[derive(Deserialize)]
+        struct Root {
+            other_config: ovsdb::Map,
+        }
+        let mut roots = self.database()?.select::<Root>(ROOT, &["other_config"])?;
+        Ok((roots.pop()).is_some_and(|root| root.other_config.get(RESTORE_WAIT) == Some("true")))
     }
 
     /// Runs one of Open vSwitch's programs to its end, and returns its output.

@@ -10,7 +10,7 @@ use crate::daemon::Error;
 use crate::install::{Change, Strays};
 use crate::render::{Owner, Rendered, Site};
 use crate::switch::{Selection, Switch};
-use crate::{Ovs, conntrack};
+use crate::{DatapathType, Ovs, conntrack};
 
 /// Those that have flows, in the order in which they are replayed.
 const KINDS: [Kind; 6] = [
@@ -65,13 +65,15 @@ fn failure(row: RowKey, error: impl Into<WriteError>) -> Failure {
 impl Ovs {
     /// Finds the bridge as it is, or makes it.
     pub(crate) fn attach(&mut self) -> Result<(), Error> {
-        self.switch = None;
+        self.detach();
         let control = self.options.run_dir.connect()?;
         self.bridge.ensure()?;
         conntrack::Tracker::of(&self.options).set_limits()?;
-        let switch = Switch::new(&self.options, control, self.bridge.is_waiting()?)?;
+        let switch = Switch::new(&self.options, control, self.options.run_dir.is_waiting()?)?;
         let (flows, groups) = (switch.flows(Selection::All)?, switch.groups()?);
+        let believed = self.installed.flow_count();
         let survey = self.installed.survey(&KINDS, &flows, &groups);
+        self.has_lost_flows |= self.installed.flow_count() < believed;
         self.read_ports()?;
         if !std::mem::replace(&mut self.has_adopted, true) {
             for (owner, memo) in &survey.memos {
@@ -94,19 +96,29 @@ impl Ovs {
         };
         let done = ready.and_then(|()| job(self));
         let done = done.and_then(|done| self.end_wait().map(|()| done));
-        done.inspect_err(|_| self.switch = None)
+        done.inspect_err(|_| self.detach())
     }
 
-    /// Gives a switch that has just started every row that this process has had.
+    fn detach(&mut self) {
+        if let Some(switch) = self.switch.take() {
+            self.was_waiting = switch.is_waiting;
+        }
+    }
+
+    /// Gives a switch that has just started, or a bridge that was made again, every row that this
+    /// process has had. Among an earlier agent's flows, it writes only the kinds that it has in full.
     fn replay(&mut self, state: &DesiredState) -> Result<(), Error> {
-        if !self.switch()?.is_waiting || self.installed.flow_count() > 0 && self.complete.is_empty()
-        {
-            return Ok(());
+        let is_waiting = self.switch()?.is_waiting;
+        let is_fresh = self.installed.flow_count() == 0 || is_waiting && !self.complete.is_empty();
+        if is_waiting || self.has_lost_flows {
+            for kind in KINDS {
+                if is_fresh || self.complete.contains(&kind) {
+                    let rows = self.compare(state, kind)?;
+                    self.write_rows(state, kind, &rows)?;
+                }
+            }
         }
-        for kind in KINDS {
-            let rows = self.compare(state, kind)?;
-            self.write_rows(state, kind, &rows)?;
-        }
+        self.has_lost_flows = false;
         Ok(())
     }
 
@@ -210,7 +222,7 @@ impl Ovs {
         let bundle = self.installed.plan(&changes, strays);
         let committed = match bundle.is_empty() {
             true => Ok(()),
-            false => self.switch().and_then(|switch| switch.commit(&bundle)),
+            false => self.switch().and_then(|it| it.commit(kind, &bundle)),
         };
         match committed {
             Ok(()) => self.installed.record(&changes),
@@ -225,10 +237,17 @@ impl Ovs {
         self.learn_addresses(state, &state.rows(kind))?;
         let switch = self.switch()?;
         let selection = match kind {
-            Kind::Node => Selection::All,
+            // For the flows of no kind. Reading all is slow, and the Node's resync is frequent.
+            Kind::Node if switch.flow_surplus(&self.installed)? != 0 => Selection::All,
             _ => Selection::Kind(kind),
         };
-        let (flows, groups) = (switch.flows(selection)?, switch.groups()?);
+        let has_groups = kind == Kind::Service
+            || kind == Kind::Node && self.options.datapath == DatapathType::Netdev;
+        let groups = match has_groups {
+            true => switch.groups()?,
+            false => BTreeSet::new(),
+        };
+        let flows = switch.flows(selection)?;
         let survey = self.installed.survey(&[kind], &flows, &groups);
 
         let rendered = self.render(state, kind, None);

@@ -1,7 +1,7 @@
 //! The backend for the behavioural suite, on the datapath that the test program names.
 
 mod daemons;
-mod switch;
+pub mod switch;
 
 use seine_datapath::suite::{Backend, Difference, LOG_RATE};
 use seine_datapath::{ConnectionLimits, Datapath};

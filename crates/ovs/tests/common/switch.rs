@@ -1,7 +1,11 @@
 //! What only a datapath with a daemon can go through.
 
+use std::fs;
 use std::net::SocketAddr;
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use seine_datapath::Condition;
 use seine_datapath::suite::bed::policy::{default_deny, rule_for};
 use seine_datapath::suite::bed::{
     Bed, Node, Plan, Pod, Server, eventually, repeat_during, service,
@@ -16,23 +20,19 @@ fn tool(node: &Node, program: &str, arguments: &[&str]) -> String {
     node.run(|| run_dir().run(program, arguments, "")).unwrap()
 }
 
-fn is_waiting(node: &Node) -> bool {
-    let settings = tool(
-        node,
-        "ovs-vsctl",
-        &["get", "Open_vSwitch", ".", "other_config"],
-    );
-    settings.contains("flow-restore-wait=\"true\"")
+pub fn is_waiting(node: &Node) -> bool {
+    node.run(|| run_dir().is_waiting()).unwrap()
 }
 
 /// Returns when its successor answers.
-fn kill_switch(node: &Node) {
+pub fn kill_switch(node: &Node) {
     let old = node.run(|| run_dir().connect()).unwrap();
-    tool(
-        node,
-        "ovs-appctl",
-        &["-t", "/run/seine/ovs/ovs-vswitchd.ctl", "exit"],
-    );
+    let pid = node.run(|| fs::read_to_string(run_dir().path().join("ovs-vswitchd.pid")));
+    kill(
+        Pid::from_raw(pid.unwrap().trim().parse().unwrap()),
+        Signal::SIGKILL,
+    )
+    .unwrap();
     eventually("another switch runs", || {
         !old.is_alive() && node.run(|| run_dir().check()).is_ok()
     });
@@ -93,6 +93,7 @@ fn a_running_agent_gives_a_new_switch_everything_at_once() {
     guarded.guard(|| {
         kill_switch(node);
         assert!(is_waiting(node));
+        assert_eq!(node.condition(), Condition::Away);
         node.sync(&[Kind::Peer]);
         assert!(!is_waiting(node));
     });
@@ -111,11 +112,23 @@ fn a_new_agent_keeps_a_new_switch_waiting_for_the_last_kind() {
             node.sync(&Vec::from_iter(
                 Kind::ALL.into_iter().filter(|it| *it != last),
             ));
-            assert!(is_waiting(node) && !node.is_in_force(), "without {last:?}");
+            assert!(is_waiting(node), "without {last:?}");
+            assert_eq!(node.condition(), Condition::Waiting);
             node.sync(&[last]);
-            assert!(!is_waiting(node) && node.is_in_force(), "with {last:?}");
+            assert!(!is_waiting(node), "with {last:?}");
+            assert_eq!(node.condition(), Condition::Forwarding);
         });
     }
+}
+
+#[test]
+fn a_deleted_bridge_gets_everything_back_with_the_next_row() {
+    let bed = Bed::with(OVS, Plan::one_node());
+    let (node, guarded) = (&bed.nodes[0], Guarded::on(&bed));
+    guarded.guard(|| {
+        tool(node, "ovs-vsctl", &["del-br", BRIDGE]);
+        drop(node.pod());
+    });
 }
 
 #[test]

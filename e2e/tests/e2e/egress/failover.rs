@@ -5,6 +5,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use seine_e2e::{AWAY, Cluster, Server, Setup, Suite, TIMEOUT, eventually};
+use seine_lab::Datapath::Ovs;
 
 use super::THIRD;
 use super::link::{self, Asker, outside_learns};
@@ -26,6 +27,34 @@ pub fn register(suite: &mut Suite) {
         &[Setup::Egress],
         a_frozen_agents_node_forwards_until_its_addresses_lapse,
     );
+    suite
+        .alone(
+            &[Setup::Egress],
+            a_node_without_its_switch_gives_its_addresses_up,
+        )
+        .only_on(Ovs);
+}
+
+fn a_node_without_its_switch_gives_its_addresses_up(cluster: &Cluster) -> Result<()> {
+    let (client, server) = (&cluster.client, Server::start(&cluster.outside)?);
+    Pool::during(cluster, on(&[AWAY, THIRD]), |pool| {
+        let (egress, owner) = pool.egress_on_one_node(Pods::All, None)?;
+        let works = || comes_to_leave_from(client, &server.addresses, &egress.addresses);
+        let (agent, supervisor) = (cluster.agent(owner), cluster.lab.switch_pid(owner)?);
+        works()?;
+        assert_eq!(agent.metric("seine_datapath_up")?, 1);
+
+        kill(supervisor, Signal::SIGSTOP)?;
+        kill(cluster.switch(owner).pid("ovs-vswitchd")?, Signal::SIGKILL)?;
+        egress.settles_all_on(other_than(owner))?;
+        works()?;
+        assert_eq!(agent.metric("seine_datapath_up")?, 0);
+
+        kill(supervisor, Signal::SIGCONT)?;
+        egress.settles_all_on(owner)?;
+        works()?;
+        Ok(cluster.lab.wait_ready()?)
+    })
 }
 
 fn the_successor_of_a_cut_owner_announces_itself_whatever_arp_ignore_is(

@@ -117,6 +117,7 @@ impl Settings for Draft {
     fn conflicts(&self) -> Vec<Conflict> {
         let mut conflicts = ports::conflicts(self);
         conflicts.extend(self.bridge_conflict());
+        conflicts.extend(self.deadlock());
         conflicts
     }
 }
@@ -131,6 +132,20 @@ impl Draft {
             kind: self.tunnel_kind,
             port: self.tunnel_port.unwrap_or(self.tunnel_kind.default_port()),
             checksum: self.tunnel_checksum,
+        })
+    }
+
+    /// Whether the agent reaches the API server by a ClusterIP that it serves.
+    fn dials_through_itself(&self) -> bool {
+        self.has_proxy_all() && self.api_servers.is_empty() && self.kubeconfig.is_none()
+    }
+
+    fn deadlock(&self) -> Option<Conflict> {
+        (self.on_ovs && self.dials_through_itself()).then(|| Conflict {
+            keys: &["antreaProxy.proxyAll", "datapath"],
+            cause: "antreaProxy.proxyAll with datapath: ovs needs kubeAPIServerOverride, also beside \
+                    kube-proxy: an agent and a switch that restart together would wait for each other"
+                .into(),
         })
     }
 
@@ -170,7 +185,7 @@ impl Draft {
         if self.proxy_all && !self.proxy_enabled {
             notices.push(Notice::ProxyAllIgnored);
         }
-        if self.has_proxy_all() && self.api_servers.is_empty() && self.kubeconfig.is_none() {
+        if self.dials_through_itself() {
             notices.push(Notice::ProxyAllWithoutApiServer);
         }
         notices

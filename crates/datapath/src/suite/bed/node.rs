@@ -18,7 +18,9 @@ use super::stack::Stack;
 use super::wait::{comes_true, eventually};
 use crate::suite::Difference;
 use crate::suite::{Backend, Daemons};
-use crate::{Connection, ConnectionLimits, Counters, Datapath, DropReason, Event, Events, Judged};
+use crate::{
+    Condition, Connection, ConnectionLimits, Counters, Datapath, DropReason, Event, Events, Judged,
+};
 
 pub struct Node {
     pub network: NodeNetwork,
@@ -218,8 +220,8 @@ impl Node {
         self.with_agent(|agent| agent.datapath.expire()).unwrap();
     }
 
-    pub fn is_in_force(&self) -> bool {
-        self.with_agent(|agent| agent.datapath.is_in_force())
+    pub fn condition(&self) -> Condition {
+        self.with_agent(|agent| agent.datapath.condition())
     }
 
     pub fn counters(&self) -> Counters {

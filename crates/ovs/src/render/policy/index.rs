@@ -39,16 +39,20 @@ pub struct Index {
     /// The rules that have a group among their peers.
     pub peer_of: Users,
     pub applied: Users,
+    /// The sum of [`Self::cost`] over the rules.
+    pub total_cost: usize,
 }
 
 impl Index {
     pub fn set_member(&mut self, member: Member, groups: Option<&Groups>) {
         for group in self.groups.remove(&member).iter().flat_map(|it| it.iter()) {
             leave(&mut self.members, *group, &member);
+            self.total_cost -= self.peer_of.get(group).map_or(0, BTreeSet::len);
         }
         if let Some(groups) = groups {
             for group in groups.iter() {
                 self.members.entry(*group).or_default().insert(member);
+                self.total_cost += self.peer_of.get(group).map_or(0, BTreeSet::len);
             }
             self.groups.insert(member, groups.clone());
         }
@@ -59,6 +63,7 @@ impl Index {
             let Some(rule) = self.rules.remove(&instance) else {
                 continue;
             };
+            self.total_cost -= self.cost(&rule);
             for group in peers(&rule) {
                 leave(&mut self.peer_of, *group, &instance);
             }
@@ -82,6 +87,7 @@ impl Index {
                 index,
                 cost: FLOWS_OF_A_RULE + traffic_cost(rule),
             };
+            self.total_cost += self.cost(&known);
             self.rules.insert(instance, known);
             self.policies.entry(id).or_default().push(instance);
         }

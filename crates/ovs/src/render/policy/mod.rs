@@ -188,9 +188,13 @@ impl Policy {
         Some(part).filter(|part| *part != Part::default())
     }
 
-    fn finish(&mut self, policy: &PolicyRows, touched: BTreeSet<Piece>) -> Rendered {
+    fn parts(&self, policy: &PolicyRows, touched: BTreeSet<Piece>) -> Vec<(Owner, Option<Part>)> {
         let part = |piece: Piece| (piece.owner(), self.part(policy, piece));
-        let parts = touched.into_iter().map(part).collect();
+        touched.into_iter().map(part).collect()
+    }
+
+    fn finish(&mut self, policy: &PolicyRows, touched: BTreeSet<Piece>) -> Rendered {
+        let parts = self.parts(policy, touched);
         // Only now, so that no rule of this change takes the number, and the counts, of another.
         if self.has_seen_all {
             self.numbers.retain(|id| self.counted.contains_key(&id));
@@ -222,6 +226,16 @@ impl Renderer for Policy {
     fn render(&mut self, site: Site<'_>, rows: &[RowKey]) -> Rendered {
         let policy = &site.state.policy;
         let mut touched = self.note(policy, rows);
+        // The usual change is of members or subjects alone, and moves no rule.
+        if !rows.iter().any(|row| matches!(row, RowKey::Policy(_)))
+            && self.refused.is_empty()
+            && self.written.len() == self.index.rules.len()
+            && let Some(flows) = room::cost_of_all(&self.index, &policy.subjects, self.most_flows)
+        {
+            self.flows_taken = flows;
+            let (parts, failures) = (self.parts(policy, touched), Vec::new());
+            return Rendered { parts, failures };
+        }
         self.arrange(policy, &mut touched);
         self.finish(policy, touched)
     }

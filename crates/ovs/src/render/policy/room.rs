@@ -6,11 +6,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use seine_model::PodLink;
-use seine_model::policy::{Direction, Subject};
+use seine_model::policy::{Direction, Selection, Subject};
 
 use super::index::{Index, users};
 use super::ladder::MOST_RULES;
 use super::pieces::Instance;
+
+type Subjects = BTreeMap<PodLink, Subject>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
@@ -47,18 +49,23 @@ struct Applicant {
     rules: Vec<Instance>,
 }
 
-pub fn choose(index: &Index, subjects: &BTreeMap<PodLink, Subject>, limit: usize) -> Choice {
-    let selections = || {
-        subjects.iter().filter_map(|(link, subject)| match subject {
-            Subject::Selected(selection) => Some((*link, selection)),
-            Subject::Isolated => None,
-        })
-    };
-    let groups = selections().flat_map(|(_, selection)| selection.groups.iter());
+fn selections(subjects: &Subjects) -> impl Iterator<Item = (PodLink, &Selection)> {
+    subjects.iter().filter_map(|(link, subject)| match subject {
+        Subject::Selected(selection) => Some((*link, selection)),
+        Subject::Isolated => None,
+    })
+}
+
+/// What all rules cost together, if they fit.
+pub fn cost_of_all(index: &Index, subjects: &Subjects, limit: usize) -> Option<usize> {
+    let groups = selections(subjects).flat_map(|(_, selection)| selection.groups.iter());
     let of_subjects = groups.filter_map(|group| Some(index.applied.get(group)?.len()));
-    let of_rules = index.rules.values().map(|rule| index.cost(rule));
-    let flows = of_rules.chain(of_subjects).sum();
-    if flows <= limit && index.rules.len() <= MOST_RULES {
+    let flows = index.total_cost + of_subjects.sum::<usize>();
+    (flows <= limit && index.rules.len() <= MOST_RULES).then_some(flows)
+}
+
+pub fn choose(index: &Index, subjects: &Subjects, limit: usize) -> Choice {
+    if let Some(flows) = cost_of_all(index, subjects, limit) {
         return Choice {
             rules: index.rules.keys().copied().collect(),
             flows,
@@ -69,7 +76,7 @@ pub fn choose(index: &Index, subjects: &BTreeMap<PodLink, Subject>, limit: usize
     let rule = |instance: &Instance| index.rules.get(instance);
     let cost = |instance: &Instance| rule(instance).map_or(0, |it| index.cost(it));
     let mut applicants = Vec::new();
-    for (link, selection) in selections() {
+    for (link, selection) in selections(subjects) {
         let all = users(&index.applied, &selection.groups);
         applicants.extend(Direction::ALL.map(|direction| {
             let here = |it: &Instance| rule(it).is_some_and(|it| it.direction == direction);

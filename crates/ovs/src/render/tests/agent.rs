@@ -10,7 +10,7 @@ use crate::render::{Owner, Part, Renderers, Site};
 
 pub struct Agent {
     state: DesiredState,
-    renderers: Renderers,
+    pub renderers: Renderers,
     pub parts: BTreeMap<Owner, Part>,
     kind: Kind,
     limit: usize,

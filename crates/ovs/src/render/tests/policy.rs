@@ -224,7 +224,10 @@ fn any_changes_end_in_what_a_new_agent_would_write() {
                     policy(id.into(), rules.collect())
                 }
             }]);
-            assert_eq!(agent.successor().parts, agent.parts, "seed {seed}");
+            let successor = agent.successor();
+            assert_eq!(successor.parts, agent.parts, "seed {seed}");
+            let [new, old] = [&successor, &agent].map(|it| it.renderers.policy.flows_taken());
+            assert_eq!(new, old, "seed {seed}");
         }
     }
 }
