@@ -124,7 +124,7 @@ pub mod reg {
     pub const DENIED_BY_NAME: Bits = flag(6);
     /// Set by the Service tables for an outside client that keeps its address.
     pub const KEEPS_SOURCE: Bits = flag(7);
-    /// The tunnel packet will be IPv6.
+    /// The tunnel packet will be IPv6. At first, that it was.
     pub const OUTER_V6: Bits = flag(8);
     /// It is a Pod's connection to itself.
     pub const HAIRPIN: Bits = flag(9);

@@ -4,9 +4,9 @@
 
 mod common;
 
-use seine_datapath::suite::bed::{Bed, Plan};
+use seine_datapath::suite::bed::{Bed, Node, Plan, eventually};
 use seine_datapath::suite::{Backend, Difference};
-use seine_model::{Family, Kind};
+use seine_model::{EgressMode, Family, Kind};
 use seine_ovs::DatapathType;
 
 use crate::common::switch::{is_waiting, kill_switch};
@@ -24,6 +24,7 @@ const OVS: Backend = common::backend(&[
     Difference::TracksFewIcmpMessages,
     Difference::SctpChunksUnread,
     Difference::DropsStraySegments,
+    Difference::LateAffinity,
 ]);
 
 seine_datapath::suite!(
@@ -49,4 +50,38 @@ fn cached_flows_carry_a_connection_while_a_new_switch_waits() {
     assert!(is_waiting(node));
     node.sync(&[Kind::Peer]);
     stream.talk();
+}
+
+#[test]
+fn what_a_dual_stack_peer_sends_gets_cached_flows() {
+    let egress = Some(EgressMode {
+        fallback_to_node: false,
+        fully_random_ports: false,
+    });
+    let bed = Bed::with(
+        OVS,
+        Plan {
+            egress,
+            ..Plan::default()
+        },
+    );
+    let (client, pods) = bed.pods();
+    for family in Family::ALL {
+        let server = pods[1].serve(family);
+        let stream = client.connect(bed.expose(&[server.address]), &server);
+        let upcalls = |node: &Node| {
+            let text = node
+                .run(|| common::run_dir().call("dpctl/show", &[]))
+                .unwrap();
+            let mut counts = text
+                .split_whitespace()
+                .filter_map(|it| it.strip_prefix("missed:"));
+            counts.next().unwrap().to_owned()
+        };
+        eventually("the kernels carry it by themselves", || {
+            let before = Vec::from_iter(bed.nodes.iter().map(upcalls));
+            stream.talk();
+            bed.nodes.iter().map(upcalls).eq(before)
+        });
+    }
 }

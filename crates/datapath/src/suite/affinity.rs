@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use seine_model::{Affinity, Family, Service};
 
-use super::Backend;
 use super::bed::{Bed, Pod, Server, accept_at_any, addresses_of, echo_at_any, families, service};
+use super::{Backend, Difference};
 
 fn sticky(endpoints: &[SocketAddr], seconds: i64) -> Option<Service> {
     Some(Service {
@@ -119,7 +119,8 @@ pub fn the_timeout_runs_from_the_clients_last_new_connection(backend: Backend) {
         (last_start, last) = (start, picks);
     }
 
-    thread::sleep(TIMEOUT * 11 / 10);
+    let late = Duration::from_secs(backend.has(Difference::LateAffinity).into());
+    thread::sleep(TIMEOUT * 11 / 10 + late);
     for (now, before) in round().chunks(6).zip(last.chunks(6)) {
         assert_ne!(now, before);
     }

@@ -29,6 +29,8 @@ pub enum Difference {
     SctpChunksUnread,
     /// A segment that does not fit its connection's state is dropped before policy is asked.
     DropsStraySegments,
+    /// A client's affinity may last a second longer than its timeout.
+    LateAffinity,
     /// It judges every SCTP packet, lists no association, and answers a Reject with an ABORT.
     SctpAlwaysJudged,
 }

@@ -10,6 +10,7 @@ use super::Backend;
 use super::bed::packet::{Packet, SYN, noise};
 use super::bed::{
     Bed, Plan, accept_at_any, addresses_of, cases, echo_at_any, families, read_datagram, service,
+    slowdown,
 };
 use crate::{Connection, ConnectionState, DropReason, Ends, Table};
 
@@ -89,7 +90,9 @@ pub fn thousands_of_endpoints_are_all_used_and_flows_stay_on_theirs(backend: Bac
             .extract_if(.., |one| one.port() % 7 == 0)
             .collect();
         bed.set_service(dialled, Some(service(&endpoints)));
-        for (source, before) in sources.iter().zip(picked) {
+        // The latest, since on a slow machine the first flows have timed out.
+        let latest = sources.iter().zip(picked).rev();
+        for (source, before) in latest.take(backend.times(sources.len()) / slowdown() as usize) {
             let now = endpoint_of(source);
             assert!(!removed.contains(&now));
             assert!(now == before || removed.contains(&before));

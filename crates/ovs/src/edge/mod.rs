@@ -18,11 +18,15 @@ use seine_model::{Family, MacAddr};
 use sha2::{Digest, Sha256};
 
 use crate::openflow::{Action, Bits, Field, Match, number_of};
+use crate::pipeline::reg;
 
 const MARK: Bits = Field::EthDestination.bits(0, 32);
 const OUTER_SOURCE: Bits = Field::EthSource.bits(0, 40);
 const OUTER_DESTINATION: Bits = Field::EthDestination.bits(0, 40);
 const NETWORK: Bits = Field::EthDestination.bits(40, 8);
+
+const LOADED_SOURCE: Bits = reg::ADDRESS;
+const LOADED_DESTINATION: Bits = reg::SERVER;
 
 /// The value of `ovsDatapathType`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +46,31 @@ pub fn name(address: IpAddr) -> u64 {
             u64::from_be_bytes([0, 0, 0, d[0] | 0x80, d[1], d[2], d[3], d[4]])
         }
     }
+}
+
+/// Copies a tunnel packet's outer addresses to where the kernel datapath's flows match them.
+///
+/// The kernel refuses to cache a flow that depends on the outer fields of both families, as that of
+/// every packet would if one table matched both.
+pub fn load_outer(family: Family) -> [Action; 3] {
+    let (source, destination) = (
+        Field::TunnelSource(family),
+        Field::TunnelDestination(family),
+    );
+    [
+        Action::copy(source, LOADED_SOURCE.address(family)),
+        Action::copy(destination, LOADED_DESTINATION.address(family)),
+        Action::set(reg::OUTER_V6, family == Family::V6),
+    ]
+}
+
+/// [`load_outer`] has found that the packet is not of this family.
+pub fn lacks_outer(family: Family) -> Match {
+    (Match::any().is(LOADED_SOURCE, 0_u8)).is(reg::OUTER_V6, family == Family::V6)
+}
+
+fn loaded(bits: Bits, address: IpAddr) -> Match {
+    (Match::any().is(bits, number_of(address))).is(reg::OUTER_V6, address.is_ipv6())
 }
 
 pub fn mac_number(MacAddr([a, b, c, d, e, f]): MacAddr) -> u64 {
@@ -80,17 +109,15 @@ impl DatapathType {
     }
 
     pub(crate) fn outer_source_is(self, address: IpAddr) -> Match {
-        let field = Field::TunnelSource(Family::of(address));
         match self {
-            Self::System => Match::any().is(field, number_of(address)),
+            Self::System => loaded(LOADED_SOURCE, address),
             Self::Netdev => Match::any().is(OUTER_SOURCE, name(address)),
         }
     }
 
     pub(crate) fn outer_destination_is(self, address: IpAddr) -> Match {
-        let field = Field::TunnelDestination(Family::of(address));
         match self {
-            Self::System => Match::any().is(field, number_of(address)),
+            Self::System => loaded(LOADED_DESTINATION, address),
             Self::Netdev => Match::any().is(OUTER_DESTINATION, name(address)),
         }
     }

@@ -26,7 +26,7 @@ pub const fn backend(differences: &'static [Difference]) -> Backend {
 }
 
 /// Each Node has a `/run` of its own.
-fn run_dir() -> RunDir {
+pub fn run_dir() -> RunDir {
     RunDir::new("/run/seine/ovs")
 }
 

@@ -117,7 +117,10 @@ pub fn no_fragment_of_a_denied_datagram_arrives(backend: Backend) {
         let (bad, good) = (fragments(path.from), fragments(allowed.from));
         for order in [[0, 1, 2], [2, 1, 0], [1, 0, 2], [2, 0, 1]] {
             order.iter().for_each(|at| path.near.send_ip(&bad[*at]));
-            if backend.has(Difference::FewFragments) {
+            let mut denied = Some((denial(path.direction), 1));
+            // One datagram with an id at a time, and fragments overtake each other in a daemon.
+            if backend.has(Difference::Reassembles) {
+                path.node.assert_drops(denied.take().as_slice());
                 allowed.passes(datagram);
             }
             // An allowed datagram with the same id takes none of them along.
@@ -131,7 +134,7 @@ pub fn no_fragment_of_a_denied_datagram_arrives(backend: Backend) {
                 .node
                 .new_drops()
                 .remove_entry(&DropReason::OrphanFragment);
-            let drops = orphans.into_iter().chain([(denial(path.direction), 1)]);
+            let drops = orphans.into_iter().chain(denied);
             path.node.assert_drops(&Vec::from_iter(drops));
         }
     });

@@ -81,7 +81,13 @@ pub fn resets_errors_and_later_fragments_get_no_answer(backend: Backend) {
         path.node.assert_drops(&drops);
 
         if path.is_direct() {
-            path.denies(|from, to| Packet::tcp(from, to, RST, 1, 0));
+            let reset = |from, to| Packet::tcp(from, to, RST, 1, 0);
+            if backend.has(Difference::DropsStraySegments) {
+                path.near.send(&reset(path.from, path.dialled));
+                bed.nodes[0].assert_drops(&[(DropReason::NoConnection, 1)]);
+            } else {
+                path.denies(reset);
+            }
             let never_sent = datagram(path.endpoint, path.with_new_port().from);
             path.near.send(&never_sent.port_unreachable(path.from.ip()));
             bed.nodes[0].assert_drops(&[(DropReason::NoConnection, 1)]);

@@ -7,9 +7,10 @@ use seine_datapath::{DropReason, EGRESS_VNI};
 use seine_model::wiring::{EGRESS_REPLY_MARK, FROM_NODE_MARK, UNJUDGED_MARK};
 use seine_model::{Family, NodeNetwork};
 
-use super::layout::{OUTER, RELAY_BACK, SENDER, TRACK};
+use super::layout::{OTHER_OUTER, OUTER, RELAY_BACK, SENDER, TRACK};
 use crate::DatapathType;
-use crate::openflow::{Action, Field, Flow, Match, Port};
+use crate::edge::{lacks_outer, load_outer};
+use crate::openflow::{Action, Field, Flow, Match, Port, Table};
 use crate::pipeline::{Link, REASONS, drop_as, port, reason_code, reg, table};
 
 const fn v4(address: Ipv4Addr, length: u8) -> IpNet {
@@ -56,6 +57,9 @@ pub fn flows(datapath: DatapathType, node: &NodeNetwork) -> Vec<Flow> {
     let mut flows = screens();
     flows.extend(from_gateway(datapath));
     flows.extend(from_tunnel(datapath, node));
+    if datapath == DatapathType::System {
+        flows.extend(outer_addresses(node));
+    }
     flows.push(SENDER.flow(0, Match::any(), drop_as(DropReason::SpoofedSource)));
     // Each reason has a priority of its own, by which its count is read.
     flows.extend(REASONS.map(|reason| {
@@ -109,6 +113,22 @@ fn from_gateway(datapath: DatapathType) -> Vec<Flow> {
             let both = marked(node | unjudged, FROM_NODE_MARK | UNJUDGED_MARK);
             SENDER.flow(100, both, actions)
         }));
+    }
+    flows
+}
+
+/// Each family travels over its own where it can. A packet that does not has no cached flow.
+fn outer_addresses(node: &NodeNetwork) -> Vec<Flow> {
+    let mut flows = vec![OTHER_OUTER.flow(0, Match::any(), [SENDER.call()])];
+    let load = |outer, next: Table| load_outer(outer).into_iter().chain([next.call()]);
+    for family in Family::ALL {
+        let own = node.transport.addresses.get(family);
+        let expected = own.map_or(family.other(), |_| family);
+        let tunnelled = Match::ip(family).and(arrives_by(port::TUNNEL));
+        flows.extend([
+            table::ENTRY.flow(101, tunnelled, load(expected, OTHER_OUTER)),
+            OTHER_OUTER.flow(100, lacks_outer(family), load(family.other(), SENDER)),
+        ]);
     }
     flows
 }

@@ -3,6 +3,8 @@
 use crate::openflow::{Action, Bits, Table};
 use crate::pipeline::reg;
 
+/// Loads the outer addresses of a tunnel packet that is not of the expected family.
+pub const OTHER_OUTER: Table = Table(73);
 /// Finds the link that the packet came by, and checks its source.
 pub const SENDER: Table = Table(1);
 /// Checks the outer destination of a peer's packet.
