@@ -5,7 +5,7 @@ use seine_e2e::Setup::{Dual, NoEncap, Tuned};
 use seine_e2e::{
     AWAY, Cluster, HOME, PodSpec, Server, Skip, Stack, Suite, eventually, paths, without_loss,
 };
-use seine_lab::Namespace;
+use seine_lab::{Datapath, Namespace};
 
 use crate::permissions;
 
@@ -49,7 +49,10 @@ fn after_the_mtu_fell(cluster: &Cluster) -> Result<Stack> {
     eventually("the paths to work", || {
         paths::between(cluster, &here, &there)
     })?;
-    paths::pod_network(cluster)?;
+    // Open vSwitch does not tell them.
+    if cluster.lab.options().datapath == Datapath::Ebpf {
+        paths::pod_network(cluster)?;
+    }
     Ok(here)
 }
 

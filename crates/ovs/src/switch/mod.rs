@@ -7,8 +7,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::{io, mem};
 
-use seine_model::Kind;
-
 pub use self::wire::Selection;
 use self::wire::Wire;
 use crate::Options;
@@ -76,11 +74,9 @@ impl Switch {
     }
 
     /// Returns when the next packet goes by the new flows.
-    pub fn commit(&self, kind: Kind, bundle: &Bundle<'_>) -> Result<(), Error> {
-        // Packets that cached flows have not reported yet would count for other rules.
-        if matches!(kind, Kind::Policy | Kind::Pod) {
-            self.revalidate(1)?;
-        }
+    pub fn commit(&self, bundle: &Bundle<'_>) -> Result<(), Error> {
+        // Packets that cached flows have not reported yet would count for the new flows.
+        self.revalidate(1)?;
         let text = bundle.to_string();
         let sent = self.ofctl("bundle", Some("-"), &text);
         sent.map_err(|error| name_line(error, &text))?;

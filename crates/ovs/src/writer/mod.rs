@@ -222,7 +222,7 @@ impl Ovs {
         let bundle = self.installed.plan(&changes, strays);
         let committed = match bundle.is_empty() {
             true => Ok(()),
-            false => self.switch().and_then(|it| it.commit(kind, &bundle)),
+            false => self.switch().and_then(|it| it.commit(&bundle)),
         };
         match committed {
             Ok(()) => self.installed.record(&changes),

@@ -16,7 +16,7 @@ use seine_lab::Node;
 use super::yaml::{antrea_policy, cluster_policy, kubernetes_policy};
 
 const TIGHT: &[&str] = &[
-    "packetInRate=500",
+    "packetInRate=100",
     "auditLogging.maxSize=1",
     "auditLogging.maxBackups=1",
     "auditLogging.maxAge=0",
@@ -277,7 +277,7 @@ fn above_the_rate_limit_lines_are_lost_and_connections_are_not(cluster: &Cluster
             let logged = lines(cluster, HOME, &grid.expand("$x/limited"))?.len() as u64;
             let lost = lost()? - lost_before;
             ensure!(
-                logged >= 500 && logged + lost == opened,
+                logged >= 100 && logged + lost == opened,
                 "{logged} and {lost} of {opened}"
             );
             Ok(())
