@@ -38,7 +38,7 @@ mod beside_ebpf {
     use std::fs;
 
     use seine_datapath::suite::behaviours::{egress_capture, forwarding, policy_reference};
-    use seine_datapath::suite::{Backend, LOG_RATE};
+    use seine_datapath::suite::{Backend, log_rate};
     use seine_ebpf::{Ebpf, Options};
     use seine_host::Host;
     use seine_model::wiring::Needs;
@@ -56,7 +56,7 @@ mod beside_ebpf {
                 max_services: 4096,
                 max_endpoints: 32_768,
                 max_policy_entries: 524_288,
-                log_rate: LOG_RATE,
+                log_rate: log_rate(),
             })?))
         },
         differences: &[],

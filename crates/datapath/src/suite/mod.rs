@@ -46,8 +46,10 @@ use self::steering::{
 };
 use crate::{ConnectionLimits, Datapath};
 
-/// The events a second that a backend under test lets through.
-pub const LOG_RATE: u32 = 100;
+/// The events a second that a backend under test lets through. A test has to exceed it.
+pub fn log_rate() -> u32 {
+    100 / bed::slowdown().min(10)
+}
 
 /// What a backend runs on a Node beside the agent. Dropping it must end that.
 pub type Daemons = Box<dyn Any + Send>;

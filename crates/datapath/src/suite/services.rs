@@ -9,8 +9,8 @@ use seine_model::{Frontend, Protocol, Service, Update, WhenEmpty};
 use super::Backend;
 use super::bed::packet::{Packet, SYN, noise};
 use super::bed::{
-    Bed, Plan, accept_at_any, addresses_of, cases, echo_at_any, families, read_datagram, service,
-    slowdown,
+    Bed, Plan, accept_at_any, addresses_of, cases, echo_at_any, families, read_datagram,
+    repeat_during, service, slowdown,
 };
 use crate::{Connection, ConnectionState, DropReason, Ends, Table};
 
@@ -89,10 +89,16 @@ pub fn thousands_of_endpoints_are_all_used_and_flows_stay_on_theirs(backend: Bac
         let removed: BTreeSet<_> = endpoints
             .extract_if(.., |one| one.port() % 7 == 0)
             .collect();
-        bed.set_service(dialled, Some(service(&endpoints)));
-        // The latest, since on a slow machine the first flows have timed out.
-        let latest = sources.iter().zip(picked).rev();
-        for (source, before) in latest.take(backend.times(sources.len()) / slowdown() as usize) {
+        // An unanswered flow lasts 30 s. So a slow machine takes the latest, and keeps them going.
+        let count = backend.times(sources.len()) / slowdown().pow(2) as usize;
+        let latest = Vec::from_iter(sources.iter().zip(picked).rev().take(count.max(10)));
+        let stay = || {
+            for (source, before) in latest.iter().filter(|(_, to)| !removed.contains(to)) {
+                assert_eq!(endpoint_of(source), *before);
+            }
+        };
+        repeat_during(stay, || bed.set_service(dialled, Some(service(&endpoints))));
+        for (source, before) in latest {
             let now = endpoint_of(source);
             assert!(!removed.contains(&now));
             assert!(now == before || removed.contains(&before));

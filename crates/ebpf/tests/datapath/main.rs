@@ -11,7 +11,7 @@ mod vanishing;
 
 use std::fs;
 
-use seine_datapath::suite::{Backend, LOG_RATE};
+use seine_datapath::suite::{Backend, log_rate};
 use seine_datapath::{ConnectionLimits, Datapath};
 use seine_ebpf::{Ebpf, Options};
 use seine_host::Host;
@@ -47,7 +47,7 @@ fn open(
         max_services,
         max_endpoints,
         max_policy_entries,
-        log_rate: LOG_RATE,
+        log_rate: log_rate(),
     })?))
 }
 

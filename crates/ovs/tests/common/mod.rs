@@ -3,7 +3,7 @@
 mod daemons;
 pub mod switch;
 
-use seine_datapath::suite::{Backend, Difference, LOG_RATE};
+use seine_datapath::suite::{Backend, Difference, log_rate};
 use seine_datapath::{ConnectionLimits, Datapath};
 use seine_host::Host;
 use seine_model::WriteError;
@@ -40,6 +40,6 @@ fn open(
         datapath: DATAPATH,
         connections,
         max_policy_flows,
-        log_rate: LOG_RATE,
+        log_rate: log_rate(),
     })?))
 }

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
+use nix::errno::Errno;
 use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::{bind, setsockopt, sockopt};
 use seine_model::MacAddr;
@@ -13,7 +14,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::packet::{Packet, place_of_fragment};
 use super::stack::Stack;
-use super::wait::{first_readable, patience};
+use super::wait::{eventually, first_readable, patience};
 
 pub const ETHERTYPE_IPV4: u16 = 0x0800;
 pub const ETHERTYPE_ARP: u16 = 0x0806;
@@ -119,7 +120,13 @@ impl Wire {
 
     pub fn send_frame(&self, ethertype: u16, payload: &[u8]) {
         let frame = frame(self.mac, ethertype, payload);
-        self.socket.send(&frame).unwrap();
+        // A flood can fill the kernel's receive queue, which comes before the switch.
+        eventually("the link takes a frame", || {
+            match self.socket.send(&frame) {
+                Err(error) if error.raw_os_error() == Some(Errno::ENOBUFS as i32) => false,
+                sent => sent.unwrap() == frame.len(),
+            }
+        });
     }
 
     /// `None` for a frame that the Pod itself sent.

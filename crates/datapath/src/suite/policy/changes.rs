@@ -20,6 +20,14 @@ fn heartbeat(from: SocketAddr, to: SocketAddr) -> Packet {
     Packet::sctp(from, to, 7, &[4, 0, 0, 4])
 }
 
+fn cookie_echo(from: SocketAddr, to: SocketAddr) -> Packet {
+    Packet::sctp(from, to, 7, &[10, 0, 0, 8, 1, 2, 3, 4])
+}
+
+fn cookie_ack(from: SocketAddr, to: SocketAddr) -> Packet {
+    Packet::sctp(from, to, 7, &[11, 0, 0, 4])
+}
+
 pub fn an_answered_connection_stays_but_carries_no_new_one(backend: Backend) {
     let bed = Bed::new(backend);
     bed.each_path(|path| {
@@ -27,6 +35,11 @@ pub fn an_answered_connection_stays_but_carries_no_new_one(backend: Backend) {
         path.passes_back(syn_ack);
         path.passes(init);
         path.passes_back(init_ack);
+        // The kernel's tracker forgets half a handshake in three seconds.
+        if backend.has(Difference::SctpChunksUnread) {
+            path.passes(cookie_echo);
+            path.passes_back(cookie_ack);
+        }
         path.govern(&[Ingress, Egress].map(default_deny));
         let talk = || {
             path.passes(ack);

@@ -13,7 +13,7 @@ use crate::suite::Difference;
 use crate::suite::bed::packet::Packet;
 use crate::suite::bed::policy::{default_deny, rule};
 use crate::suite::bed::{Bed, Plan, eventually, limits, next_events};
-use crate::suite::{Backend, LOG_RATE};
+use crate::suite::{Backend, log_rate};
 use crate::{Ends, Judged, RuleCounts};
 
 fn counts(connections: u64, packets: &[Packet]) -> RuleCounts {
@@ -150,7 +150,7 @@ pub fn the_log_limit_loses_events_and_no_connection(backend: Backend) {
         &[logged(rule(Ingress, Allow)), default_deny(Ingress)],
     );
     let (mut events, start) = (node.events(), Instant::now());
-    let (mut opened, rate) = (0, u64::from(LOG_RATE));
+    let (mut opened, rate) = (0, u64::from(log_rate()));
     eventually("many events are lost", || {
         for family in Family::ALL.into_iter().cycle().take(500) {
             let packet = syn(client.unused(family), pods[0].unused(family));
