@@ -219,7 +219,9 @@ fn probe_during(bed: &Bed, action: impl FnOnce([&Pod; 3]) + Send) {
             let from = |pod: &Pod| SocketAddr::new(pod.address(Family::of(dialled.ip())), port);
             bad_wire.send(&datagram(from(bad), dialled));
             good_wire.send(&datagram(from(good), dialled));
-            assert_eq!(far.receive(), datagram(from(good), endpoint));
+            // Once the ports come round, an entry that has ended may cost a flow its source port.
+            let arrived = far.receive();
+            assert_eq!((arrived.source, arrived.to()), (from(good).ip(), endpoint));
             denied += 1;
         }
     };
