@@ -111,6 +111,8 @@ ebpf:
   maxServices: 65536
   maxEndpoints: 262144
   maxPolicyEntries: 524288
+  # Write and strip the tunnel's headers in eBPF. Those packets bypass the Node's firewall and IPsec.
+  tunnelFastPath: true
   # How long a silent connection is remembered.
   tcpIdleTimeout: 24h
   udpIdleTimeout: 2m

@@ -70,6 +70,7 @@ async fn open_unclaimed(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error
             max_services: ebpf.max_services,
             max_endpoints: ebpf.max_endpoints,
             max_policy_entries: ebpf.max_policy_entries,
+            tunnel_fast_path: ebpf.tunnel_fast_path,
             log_rate,
         })?),
         DatapathConfig::Ovs(ovs) => Box::new(

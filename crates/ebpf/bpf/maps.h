@@ -48,6 +48,7 @@ const volatile __u8 port_mac[6];
 /* Written by the agent. */
 MAP(node, ARRAY, __u32, struct node_settings, 1, 0);
 MAP(egress_node, ARRAY, __u32, struct egress_settings, 1, 0);
+MAP(fast_path, ARRAY, __u32, struct fast_path, 1, 0);
 MAP(pods, HASH, struct addr, struct pod, 8192, BPF_F_NO_PREALLOC);
 MAP(peers, LPM_TRIE, struct prefix, struct addr, 65536, BPF_F_NO_PREALLOC);
 MAP(peer_nodes, HASH, struct addr, __u8, 32768, BPF_F_NO_PREALLOC);

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
 /* The switch: one program on the ingress of each kind of link, and the path that they share. */
 #include "connection.h"
+#include "fast_path.h"
 #include "fragment.h"
 #include "icmp_error.h"
 #include "neighbour.h"
@@ -110,6 +111,8 @@ static __always_inline int forward(struct __sk_buff *skb, __u32 link, struct hop
 	}
 	if (p.more_fragments && p.kind != PACKET_LATER_FRAGMENT)
 		return send_first_fragment(skb, &p, hop);
+	if (hop->flow.link == LINK_TUNNEL && (result = send_in_envelope(skb, &p, hop)) != TC_ACT_UNSPEC)
+		return result;
 	return send(skb, &p, hop, SEND_PACKET);
 }
 
@@ -141,6 +144,21 @@ int from_tunnel(struct __sk_buff *skb)
 	if (result > 0)
 		return drop(result);
 	return forward(skb, result == CAPTURED ? LINK_EGRESS : LINK_TUNNEL, &hop);
+}
+
+/* It sees all that the Node receives, and leaves nearly all to the next filter or the Node. */
+SEC("tc")
+int from_transport(struct __sk_buff *skb)
+{
+	struct packet p = { .flow.link = LINK_TUNNEL };
+	struct hop hop = {};
+	__u32 ethertype = read_envelope(skb, &hop.node);
+
+	if (!parse_contents(skb, &p, ethertype) || !carry_from_node(&p, &hop))
+		return TC_ACT_UNSPEC;
+	if (strip_envelope(skb, ethertype == ETH_P_IPV6) || rewrite(skb, &p, &hop.flow))
+		return drop(DROP_INTERNAL);
+	return send(skb, &p, &hop, SEND_PACKET);
 }
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

@@ -120,6 +120,14 @@ struct node_settings {
 	struct addr kube_proxy_mask[2];
 };
 
+/* The one entry of the `fast_path` map. See fast_path.h. */
+struct fast_path {
+	__u32 ifindex; /* the transport link's, or zero if all goes through the tunnel device */
+	__be32 kind;   /* the first word of the tunnel's header */
+	__be16 port;
+	__u8 zero[2];
+};
+
 struct pod {
 	__u32 ifindex;
 	__u8 mac[6];

@@ -43,6 +43,7 @@ fn the_layout_changes_only_with_a_new_format() {
             epoch, gateway_ifindex, tunnel_ifindex, tunnel_checksum, mtu,
             moving_connections, gateway, transport, turnaround, kube_proxy_range, kube_proxy_mask
         }
+        fast_path { ifindex, kind, port, zero }
         pod { ifindex, mac, zero }
         prefix { length, addr }
         egress_settings { mode, pod_range, pod_mask }

@@ -9,6 +9,7 @@ mod encode;
 mod error;
 mod events;
 mod exits;
+mod fast_path;
 #[cfg(test)]
 mod layout;
 mod map;
@@ -62,6 +63,8 @@ pub struct Options {
     pub max_policy_entries: u32,
     /// Events a second, with a burst of twice as many.
     pub log_rate: u32,
+    /// Whether the programs may write and strip the tunnel's headers themselves.
+    pub tunnel_fast_path: bool,
 }
 
 pub struct Ebpf {
@@ -87,7 +90,7 @@ impl Ebpf {
         let maps = programs.maps();
         let retiring = pins.other_than(programs.object())?;
         Ok(Self {
-            node: Node::open(maps)?,
+            node: Node::open(maps, options.tunnel_fast_path)?,
             peers: Peers::open(maps)?,
             egress: Egress::open(maps)?,
             exits: Exits::open(maps)?,

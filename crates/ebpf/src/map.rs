@@ -49,6 +49,7 @@ plain!(
     types::endpoint_key
 );
 plain!(
+    types::fast_path,
     types::frontend,
     types::node_settings,
     types::pod,

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use seine_model::{DesiredState, Family, NodeNetwork, PodCidr, RowKey, wiring};
 
 use crate::Error;
+use crate::fast_path::FastPath;
 use crate::map::{Map, Plain};
 use crate::programs::{Link, Programs, Role};
 use crate::skeleton::{SwitchMaps, types};
@@ -12,6 +13,7 @@ use crate::skeleton::{SwitchMaps, types};
 pub struct Node {
     settings: Map<u32, types::node_settings>,
     egress: Map<u32, types::egress_settings>,
+    fast_path: FastPath,
 }
 
 struct Links {
@@ -39,10 +41,11 @@ impl Links {
 }
 
 impl Node {
-    pub fn open(maps: &SwitchMaps<'_>) -> Result<Self, Error> {
+    pub fn open(maps: &SwitchMaps<'_>, fast_path: bool) -> Result<Self, Error> {
         Ok(Self {
             settings: Map::of(&maps.node)?,
             egress: Map::of(&maps.egress_node)?,
+            fast_path: FastPath::open(maps, fast_path)?,
         })
     }
 
@@ -53,7 +56,8 @@ impl Node {
         self.egress.set(&0, &egress_settings(network))?;
         links
             .roles()
-            .try_for_each(|(role, link)| programs.attach(role, link))
+            .try_for_each(|(role, link)| programs.attach(role, link))?;
+        self.fast_path.write(network, programs)
     }
 
     pub fn resync(&self, state: &DesiredState, programs: &Programs) -> Result<Vec<RowKey>, Error> {
@@ -63,6 +67,7 @@ impl Node {
             Links::find(network).is_ok_and(|links| {
                 settings(network, &links, &installed).bytes() == installed.bytes()
                     && egress_settings(network).bytes() == egress.bytes()
+                    && self.fast_path.is_right(network, programs)
                     && links
                         .roles()
                         .all(|(role, link)| programs.is_attached(role, link))

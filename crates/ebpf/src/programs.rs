@@ -18,6 +18,8 @@ use crate::{Error, Options};
 /// The same on every link and in every version, so that attaching replaces atomically.
 const FILTER_HANDLE: u32 = 1;
 const FILTER_PRIORITY: u32 = 1;
+/// Other programs may share the transport link. Most take the first priorities, and so come first.
+const TRANSPORT_PRIORITY: u32 = 24_080;
 
 const DROP_REASONS: [(types::drop_reason, DropReason); 18] = [
     (types::drop_reason::DROP_MALFORMED, DropReason::Malformed),
@@ -79,6 +81,7 @@ pub enum Role {
     Pod,
     Gateway,
     Tunnel,
+    Transport,
 }
 
 #[derive(Clone, Debug)]
@@ -122,7 +125,7 @@ impl Programs {
 
     pub fn attach(&self, role: Role, link: &Link) -> Result<(), Error> {
         let attached = self
-            .hook(role, link)
+            .hook(role, link.index)
             .create()
             .and_then(|mut hook| hook.attach());
         attached.map(drop).map_err(|source| Error::Attach {
@@ -134,18 +137,29 @@ impl Programs {
     /// Whether the link runs this process's program, and not an earlier agent's or none.
     pub fn is_attached(&self, role: Role, link: &Link) -> bool {
         let ids = (
-            self.hook(role, link).query(),
+            self.hook(role, link.index).query(),
             Program::id_from_fd(self.program(role)),
         );
         matches!(ids, (Ok(attached), Ok(ours)) if attached == ours)
     }
 
-    fn hook(&self, role: Role, link: &Link) -> TcHook {
+    /// Removes any agent's program. The link may be gone, or have none.
+    pub fn detach(&self, role: Role, index: u32) {
+        if let Err(error) = self.hook(role, index).detach() {
+            tracing::debug!(index, %error, "no program was detached");
+        }
+    }
+
+    fn hook(&self, role: Role, index: u32) -> TcHook {
+        let priority = match role {
+            Role::Transport => TRANSPORT_PRIORITY,
+            Role::Pod | Role::Gateway | Role::Tunnel => FILTER_PRIORITY,
+        };
         *TcHook::new(self.program(role))
-            .ifindex(link.index.cast_signed())
+            .ifindex(index.cast_signed())
             .attach_point(TC_INGRESS)
             .handle(FILTER_HANDLE)
-            .priority(FILTER_PRIORITY)
+            .priority(priority)
             .replace(true)
     }
 
@@ -155,6 +169,7 @@ impl Programs {
             Role::Pod => programs.from_pod.as_fd(),
             Role::Gateway => programs.from_gateway.as_fd(),
             Role::Tunnel => programs.from_tunnel.as_fd(),
+            Role::Transport => programs.from_transport.as_fd(),
         }
     }
 

@@ -56,6 +56,7 @@ mod beside_ebpf {
                 max_services: 4096,
                 max_endpoints: 32_768,
                 max_policy_entries: 524_288,
+                tunnel_fast_path: true,
                 log_rate: log_rate(),
             })?))
         },

@@ -33,6 +33,7 @@ fn tuned() -> AgentConfig {
             max_services: 1000,
             max_endpoints: 2000,
             max_policy_entries: 3000,
+            tunnel_fast_path: false,
             tcp_idle_timeout: Duration::from_mins(90),
             udp_idle_timeout: Duration::from_millis(1500),
         }),

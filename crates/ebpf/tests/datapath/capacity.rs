@@ -95,6 +95,7 @@ fn new_capacities_keep_connections_and_services_and_leave_no_old_pin() {
         "events_524288",
         "exemptions_1048576",
         "exits_65536",
+        "fast_path_1",
         "flows_2048",
         "fragments_256",
         "handovers_1024",

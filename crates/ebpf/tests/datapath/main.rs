@@ -4,6 +4,7 @@
 
 mod capacity;
 mod drift;
+mod fast_path;
 mod policy_capacity;
 mod renewal;
 mod tally;
@@ -38,17 +39,31 @@ fn open(
     max_endpoints: u32,
     max_policy_entries: u32,
 ) -> Result<Box<dyn Datapath>, WriteError> {
-    // A failed test's output then has the verifier's log. Only the first call succeeds.
-    let _ = tracing_subscriber::fmt().with_test_writer().try_init();
-    fs::create_dir_all(BPFFS)?;
-    Ok(Box::new(Ebpf::open(&Options {
-        bpffs: BPFFS.into(),
-        connections,
+    open_with(Options {
         max_services,
         max_endpoints,
         max_policy_entries,
+        ..options(connections)
+    })
+}
+
+fn options(connections: ConnectionLimits) -> Options {
+    Options {
+        bpffs: BPFFS.into(),
+        connections,
+        max_services: 4096,
+        max_endpoints: 32768,
+        max_policy_entries: 524_288,
         log_rate: log_rate(),
-    })?))
+        tunnel_fast_path: true,
+    }
+}
+
+fn open_with(options: Options) -> Result<Box<dyn Datapath>, WriteError> {
+    // A failed test's output then has the verifier's log. Only the first call succeeds.
+    let _ = tracing_subscriber::fmt().with_test_writer().try_init();
+    fs::create_dir_all(BPFFS)?;
+    Ok(Box::new(Ebpf::open(&options)?))
 }
 
 seine_datapath::suite!(EBPF);

@@ -25,6 +25,7 @@ pub const KEYS: &[(&str, Key<Draft>)] = &[
     ("ebpf.maxEndpoints", Read(|d, v| set(&mut d.ebpf.max_endpoints, number(v, 16..=MAX_TABLE)?))),
     ("ebpf.maxPolicyEntries", Read(|d, v| set(&mut d.ebpf.max_policy_entries, number(v, 16..=MAX_TABLE)?))),
     ("ebpf.tcpIdleTimeout", Read(|d, v| set(&mut d.ebpf.tcp_idle_timeout, idle_timeout(v)?))),
+    ("ebpf.tunnelFastPath", Read(|d, v| set(&mut d.ebpf.tunnel_fast_path, boolean(v)?))),
     ("ebpf.udpIdleTimeout", Read(|d, v| set(&mut d.ebpf.udp_idle_timeout, idle_timeout(v)?))),
     ("ovs.maxConnections", Read(|d, v| set(&mut d.ovs.max_connections, number(v, 128..=MAX_TABLE)?))),
     ("ovs.maxPolicyFlows", Read(|d, v| set(&mut d.ovs.max_policy_flows, number(v, 16..=MAX_TABLE)?))),

@@ -62,6 +62,7 @@ pub struct EbpfConfig {
     pub max_services: u32,
     pub max_endpoints: u32,
     pub max_policy_entries: u32,
+    pub tunnel_fast_path: bool,
     pub tcp_idle_timeout: Duration,
     pub udp_idle_timeout: Duration,
 }
@@ -170,6 +171,7 @@ impl Default for EbpfConfig {
             max_services: 65_536,
             max_endpoints: 262_144,
             max_policy_entries: 524_288,
+            tunnel_fast_path: true,
             tcp_idle_timeout: Duration::from_hours(24),
             udp_idle_timeout: Duration::from_mins(2),
         }

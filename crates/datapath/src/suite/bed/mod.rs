@@ -92,7 +92,7 @@ pub struct Bed {
     pub outside: Stack,
     plan: Plan,
     cluster_ips_made: AtomicU16,
-    _bridge: Namespace,
+    bridge: Namespace,
 }
 
 impl Bed {
@@ -122,7 +122,7 @@ impl Bed {
             outside,
             plan,
             cluster_ips_made: AtomicU16::default(),
-            _bridge: bridge,
+            bridge,
         };
         in_parallel(&bed.nodes, |node| {
             let mut state = DesiredState {
@@ -150,6 +150,13 @@ impl Bed {
             Update::Peer(cidr, address.map(|address| Peer { address }))
         });
         rows.collect()
+    }
+
+    /// Makes the Nodes receive packets as a wire carries them: cut to size, with their checksums.
+    pub fn segment_on_the_bridge(&self) {
+        for number in 1..=self.plan.nodes {
+            self.bridge.sum_in_software(&format!("port{}", 10 + number));
+        }
     }
 
     /// A client on the first Node, and a Pod for it to talk to on each Node.
