@@ -55,8 +55,10 @@ impl Lab {
     /// Removes the lab, or what is left of one, and says whether there was anything.
     pub fn stop() -> Result<bool> {
         let _lock = Lock::wait()?;
-        let (peer, main) = (Site::Peer.destroy(), Site::Main.destroy());
-        Ok(peer? | main?)
+        let sites = Site::peers().into_iter().chain([Site::Main]);
+        // All are tried, whichever fails.
+        let found = Vec::from_iter(sites.map(Site::destroy));
+        found.into_iter().try_fold(false, |any, one| Ok(any | one?))
     }
 
     /// The options that the lab was started with.

@@ -119,6 +119,10 @@ enum Benchmark {
     Datapath,
     /// The time from a write to Realized, and the connection rate under 10,000 rules
     Policy,
+    /// The policy computation for 100,000 Pods, in this process
+    Controller,
+    /// An idle agent's memory and CPU, and the size of the image
+    Footprint,
     /// The gap in a Pod's traffic when the Node that holds its Egress IP is cut
     Failover {
         /// How long to keep every core busy afterwards; 0 skips that
@@ -187,6 +191,10 @@ fn run(command: Command) -> Result<()> {
                     print_report(&bench::datapath::run(datapath, progress)?, json)?
                 }
                 Benchmark::Policy => print_report(&bench::policy::run(datapath, progress)?, json)?,
+                Benchmark::Footprint => {
+                    print_report(&bench::footprint::run(datapath, progress)?, json)?
+                }
+                Benchmark::Controller => print_report(&bench::controller::run(progress)?, json)?,
                 Benchmark::Failover { saturate } => {
                     let report =
                         bench::failover::run(datapath, Duration::from_secs(saturate), progress)?;

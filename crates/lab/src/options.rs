@@ -1,5 +1,6 @@
 //! What kind of cluster to start.
 
+use std::fmt;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
@@ -60,12 +61,27 @@ pub enum IpFamily {
     Dual,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ValueEnum)]
 pub enum KubeProxy {
     Off,
     Iptables,
     IptablesLegacy,
     Nftables,
+}
+
+impl KubeProxy {
+    pub(crate) const MODES: [Self; 3] = [Self::Iptables, Self::IptablesLegacy, Self::Nftables];
+}
+
+impl fmt::Display for KubeProxy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Off => "off",
+            Self::Iptables => "iptables",
+            Self::IptablesLegacy => "iptables-legacy",
+            Self::Nftables => "nftables",
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]

@@ -6,29 +6,33 @@ use std::path::{Path, PathBuf};
 
 use crate::cgroup::Cgroup;
 use crate::error::Context;
-use crate::{Error, Result, files};
+use crate::{Error, KubeProxy, Result, files};
 
 const HOME: &str = "/var/lib/seine-lab";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Site {
     Main,
-    /// The cluster that a benchmark runs beside the main one, to compare with.
-    Peer,
+    /// A cluster that a benchmark runs beside the main one, to compare with.
+    Peer(KubeProxy),
 }
 
 impl Site {
-    fn name(self) -> &'static str {
+    pub fn peers() -> [Self; 3] {
+        KubeProxy::MODES.map(Self::Peer)
+    }
+
+    fn name(self) -> String {
         match self {
-            Self::Main => "seine-lab",
-            Self::Peer => "seine-lab-peer",
+            Self::Main => "seine-lab".into(),
+            Self::Peer(mode) => format!("seine-lab-peer-{mode}"),
         }
     }
 
     pub fn dir(self) -> PathBuf {
         Path::new(HOME).join(match self {
-            Self::Main => "main",
-            Self::Peer => "peer",
+            Self::Main => "main".into(),
+            Self::Peer(mode) => format!("peer-{mode}"),
         })
     }
 
@@ -44,7 +48,7 @@ impl Site {
             .create(&dir)
             .could_not(format_args!("create {}", dir.display()))?;
         let parent = Cgroup::of_caller()?;
-        let cgroup = parent.child(self.name());
+        let cgroup = parent.child(&self.name());
         files::write_json(&self.path("cgroup.json"), &cgroup)?;
         parent.delegate()?;
         cgroup.create()?;
@@ -64,7 +68,7 @@ impl Site {
             recorded.destroy()?;
         }
         // The record may have been deleted by hand.
-        Cgroup::of_caller()?.child(self.name()).destroy()?;
+        Cgroup::of_caller()?.child(&self.name()).destroy()?;
         files::remove_tree(&self.dir())?;
         Ok(existed)
     }

@@ -17,7 +17,7 @@ impl Series {
         let quartile = |n: usize| sorted[(sorted.len() - 1) * n / 4];
         Self {
             median: quartile(2),
-            spread: (quartile(3) - quartile(1)) / quartile(2),
+            spread: (quartile(3) - quartile(1)) / quartile(2).max(f64::MIN_POSITIVE),
             rounds: rounds.to_vec(),
         }
     }

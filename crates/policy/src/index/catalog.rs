@@ -1,9 +1,7 @@
 //! The objects that policies refer to by name: Tiers, groups and Services.
 
-use std::collections::HashMap;
-
 use super::GroupStanding;
-use super::table::Postings;
+use super::table::{HashMap, Postings};
 use crate::{DEFAULT_TIERS, Defect, GroupName, GroupSpec, Name, NamespacedName, Service};
 
 #[derive(Debug, Default)]

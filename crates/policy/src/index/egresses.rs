@@ -1,13 +1,11 @@
 //! Every Egress, filed under the set of Pods that it selects.
 
-use std::collections::HashMap;
-
 use seine_model::{DualStack, Exit, Family};
 
 use super::definition::PodSet;
 use super::followers::Followers;
 use super::sets::Sets;
-use super::table::{PodKey, Postings, SetKey};
+use super::table::{HashMap, PodKey, Postings, SetKey};
 use super::{Index, Sources};
 use crate::{Egress, Name};
 

@@ -1,7 +1,7 @@
 //! One followed Node: its policies and Pods, and how they differ from what it was last sent.
 
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use super::definition::Definition;
 use super::peers::PeerGroups;
 use super::plan::Local;
 use super::policies::Policies;
-use super::table::{FollowerKey, NodeKey, SetKey, Uses, flip};
+use super::table::{FollowerKey, HashSet, NodeKey, SetKey, Uses, flip};
 
 /// What a follower is computed from.
 pub struct Context<'a> {
@@ -184,7 +184,7 @@ impl Follower {
             pairs.extend(members.map(|member| (member, *id)));
         }
         pairs.sort();
-        let mut seen = HashSet::new();
+        let mut seen = HashSet::default();
         let members = pairs.chunk_by(|a, b| a.0 == b.0).map(|pairs| {
             let groups = pairs.iter().map(|(_, id)| *id).collect();
             (pairs[0].0, shared(&mut seen, groups))
@@ -209,7 +209,7 @@ impl Follower {
         let flipped = self.flipped.replace(BTreeSet::new()).into_iter().flatten();
         let mut members = Vec::from_iter(flipped.map(|(member, _)| member));
         members.dedup();
-        let mut seen = HashSet::new();
+        let mut seen = HashSet::default();
         let members = members.into_iter().map(|member| {
             let groups = peers.holding(&member, &self.peers);
             (member, groups.map(|groups| shared(&mut seen, groups)))

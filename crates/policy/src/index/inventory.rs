@@ -1,6 +1,6 @@
 //! Namespaces, Nodes and Pods, and the Pods that a selector selects.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use seine_model::DualStack;
 use seine_model::policy::{NamedPort, PodId};
 
 use super::definition::PodSet;
-use super::table::{NamespaceKey, NodeKey, PodKey, Postings, Table, Uses};
+use super::table::{HashMap, NamespaceKey, NodeKey, PodKey, Postings, Table, Uses};
 use super::term::{self, Clause, Term};
 use crate::{Labels, Name, Namespace, NamespacedName, Node, Pod};
 

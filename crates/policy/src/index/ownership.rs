@@ -1,6 +1,6 @@
 //! Which Pod each address belongs to, given what statuses show and what agents say.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::net::IpAddr;
 
@@ -8,7 +8,7 @@ use seine_model::DualStack;
 use seine_model::policy::PodId;
 
 use super::inventory::Inventory;
-use super::table::{Key, NodeKey, PodKey};
+use super::table::{HashMap, Key, NodeKey, PodKey};
 use crate::Name;
 
 type Addresses = DualStack<IpAddr>;

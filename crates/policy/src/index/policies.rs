@@ -1,6 +1,6 @@
 //! Every policy with its plan, and which of them a change concerns.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::mem;
 
 use seine_model::policy::{PolicyId, PolicyName};
@@ -10,7 +10,7 @@ use super::followers::Followers;
 use super::plan::Plan;
 use super::resolver::Reference;
 use super::sets::Sets;
-use super::table::{NodeKey, PolicyKey, Postings, SetKey, Table};
+use super::table::{HashMap, NodeKey, PolicyKey, Postings, SetKey, Table};
 use super::{Sources, Standing};
 use crate::PolicySpec;
 

@@ -1,10 +1,14 @@
 //! The containers that keep the index small: named rows with 32-bit keys, sets by key, and a pool.
 
+use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::hash::Hash;
 use std::ops::{Index, IndexMut};
+
+/// Hashing is much of the index's work, and this is several times as fast as the standard hasher.
+pub type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
+pub type HashSet<T> = std::collections::HashSet<T, foldhash::fast::RandomState>;
 
 /// A row's place in a [`Table`]. It is used again once the row is removed, and depends on the
 /// order of arrival, so it must not show in any result.
@@ -106,7 +110,7 @@ impl<N, K: Key, V> IndexMut<K> for Table<N, K, V> {
 impl<N, K, V> Default for Table<N, K, V> {
     fn default() -> Self {
         Self {
-            keys: HashMap::new(),
+            keys: HashMap::default(),
             rows: Vec::new(),
             free: Vec::new(),
         }
@@ -187,7 +191,7 @@ impl<K: Eq + Hash, V: Ord + Clone> Postings<K, V> {
 
 impl<K, V> Default for Postings<K, V> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self(HashMap::default())
     }
 }
 
@@ -236,7 +240,7 @@ impl<T: Clone + Eq + Hash> Uses<T> {
 
 impl<T> Default for Uses<T> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self(HashMap::default())
     }
 }
 

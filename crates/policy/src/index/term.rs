@@ -1,6 +1,8 @@
 //! Facts about a Pod or a Namespace, by which selectors find objects and objects find selectors.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::BuildHasher;
+
+use foldhash::quality::FixedState;
 
 use super::definition::{PodSet, Scope};
 use crate::{Labels, Name, Operator, Pod, Selector};
@@ -31,7 +33,7 @@ impl Term {
     pub const ANY: Self = Self(0);
 
     fn of(fact: Fact<'_>) -> Self {
-        Self(BuildHasherDefault::<DefaultHasher>::default().hash_one(fact))
+        Self(FixedState::default().hash_one(fact))
     }
 }
 
