@@ -267,7 +267,7 @@ impl Lab {
         Ok(())
     }
 
-    fn power_off(&self, node: Node) -> Result<()> {
+    pub(crate) fn power_off(&self, node: Node) -> Result<()> {
         if !self.nodes().contains(&node) {
             return Err(Error::Invalid(format!("the lab has no {node}")));
         }

@@ -8,12 +8,14 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::cgroup::{Cgroup, LEAF};
 use crate::error::Context;
 use crate::init::{self, DAEMONS, Spec};
+use crate::namespace::on_a_thread;
 use crate::plan::API_PORT;
 use crate::site::Site;
 use crate::wait::PATIENCE;
@@ -77,6 +79,22 @@ impl Machine {
             .env("PATH", init::PATH);
         self.cgroup()?.child(LEAF).adopt(&mut command)?;
         Ok(command)
+    }
+
+    /// Calls `work` on a thread that has the host's files and network, so that it can start programs
+    /// there at no extra cost. It cannot start threads.
+    pub fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T> {
+        let pid = self.pid()?;
+        let open = |kind| File::open(format!("/proc/{pid}/ns/{kind}"));
+        let namespaces = ["net", "pid", "mnt"].map(open);
+        let entered = on_a_thread(|| {
+            unshare(CloneFlags::CLONE_FS)?;
+            for namespace in namespaces {
+                setns(namespace?, CloneFlags::empty())?;
+            }
+            std::io::Result::Ok(work())
+        });
+        entered.could_not(format_args!("enter {}", self.name))
     }
 
     /// Starts the host, with no link and no daemon. Connections to `api` reach its API port.

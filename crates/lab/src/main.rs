@@ -1,18 +1,16 @@
 //! The `seine-lab` command.
 
 use std::ffi::OsString;
-use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
-use clap::{Args, Parser, Subcommand};
+use anyhow::{Context, Result};
+use clap::{Args, Parser, Subcommand, value_parser};
 use seine_lab::{Datapath, Host, IpFamily, KubeProxy, Lab, Network, Node, Options, Target, bench};
-use serde::Serialize;
 
 /// A real Kubernetes cluster with Seine, on one machine. Needs root, and no Docker.
 #[derive(Parser)]
@@ -74,6 +72,12 @@ enum Command {
         #[arg(long, global = true)]
         json: bool,
     },
+    /// Draw what `bench --json` printed as an SVG chart
+    Chart {
+        report: PathBuf,
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+    },
     /// Remove the lab, or what is left of one
     Down,
     #[command(hide = true)]
@@ -117,6 +121,18 @@ struct Up {
 enum Benchmark {
     /// Seine against the reference network and a bare veth pair
     Datapath,
+    /// Seine against kube-proxy with many Services, and with a tenth of them
+    Services {
+        #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u16).range(100..=30_000))]
+        services: u16,
+    },
+    /// CNI ADD and DEL, against the bridge plugin
+    Pods,
+    /// One controller and many simulated agents, and a tenth of them
+    Fanout {
+        #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u16).range(10..=10_000))]
+        agents: u16,
+    },
     /// The time from a write to Realized, and the connection rate under 10,000 rules
     Policy,
     /// The policy computation for 100,000 Pods, in this process
@@ -177,8 +193,7 @@ fn run(command: Command) -> Result<()> {
             tag,
         } => {
             let archive = seine_lab::image::seine(datapath, None, tag.as_deref())?;
-            fs::write(&output, archive)
-                .with_context(|| format!("could not write {}", output.display()))?;
+            write(&output, &archive)?;
         }
         Command::Bench {
             datapath,
@@ -186,22 +201,30 @@ fn run(command: Command) -> Result<()> {
             json,
         } => {
             let progress = |stage: &str| eprintln!("{stage}");
-            match name {
-                Benchmark::Datapath => {
-                    print_report(&bench::datapath::run(datapath, progress)?, json)?
+            let report = match name {
+                Benchmark::Datapath => bench::datapath::run(datapath, progress),
+                Benchmark::Services { services } => {
+                    bench::services::run(datapath, services, progress)
                 }
-                Benchmark::Policy => print_report(&bench::policy::run(datapath, progress)?, json)?,
-                Benchmark::Footprint => {
-                    print_report(&bench::footprint::run(datapath, progress)?, json)?
-                }
-                Benchmark::Controller => print_report(&bench::controller::run(progress)?, json)?,
+                Benchmark::Pods => bench::pods::run(datapath, progress),
+                Benchmark::Policy => bench::policy::run(datapath, progress),
+                Benchmark::Footprint => bench::footprint::run(datapath, progress),
+                Benchmark::Controller => bench::controller::run(progress),
+                Benchmark::Fanout { agents } => bench::fanout::run(datapath, agents, progress),
                 Benchmark::Failover { saturate } => {
-                    let report =
-                        bench::failover::run(datapath, Duration::from_secs(saturate), progress)?;
-                    print_report(&report, json)?;
-                    ensure!(!report.report.leaked(), "traffic left from another address");
+                    bench::failover::run(datapath, Duration::from_secs(saturate), progress)
                 }
-            }
+            }?;
+            say(&match json {
+                true => serde_json::to_string(&report)?,
+                false => report.to_string(),
+            });
+        }
+        Command::Chart { report, output } => {
+            let unreadable = || format!("could not read a report from {}", report.display());
+            let json = fs::read(&report).with_context(unreadable)?;
+            let report: bench::Report = serde_json::from_slice(&json).with_context(unreadable)?;
+            write(&output, report.to_svg().as_bytes())?;
         }
         Command::Down => say(if Lab::stop()? {
             "The lab is down."
@@ -219,13 +242,8 @@ fn say(line: &str) {
     let _ = writeln!(io::stdout(), "{line}");
 }
 
-fn print_report(report: &(impl Display + Serialize), json: bool) -> Result<()> {
-    say(&if json {
-        serde_json::to_string_pretty(report)?
-    } else {
-        report.to_string()
-    });
-    Ok(())
+fn write(path: &Path, content: &[u8]) -> Result<()> {
+    fs::write(path, content).with_context(|| format!("could not write {}", path.display()))
 }
 
 fn up(flags: Up) -> Result<()> {

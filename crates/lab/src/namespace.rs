@@ -117,7 +117,7 @@ impl Namespace {
     }
 }
 
-fn on_a_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+pub(crate) fn on_a_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| finish(scope.spawn(work)))
 }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::error::Context;
 use crate::image::TOOLBOX;
-use crate::machine::{self, Machine};
+use crate::machine;
 use crate::pki::{Authority, Identity};
 use crate::plan::commas;
 use crate::wait::PATIENCE;
@@ -128,28 +128,28 @@ pub fn join(lab: &Lab, node: Node) -> Result<()> {
             .map(drop)
             .ok_or("it has no Pod CIDR".into())
     })?;
-    start_kube_proxy(lab, &host)
+    start_kube_proxy(lab, node, &[])
 }
 
-fn start_kube_proxy(lab: &Lab, host: &Machine) -> Result<()> {
+/// In the lab's mode, if it has one.
+pub fn start_kube_proxy(lab: &Lab, node: Node, extra_flags: &[&str]) -> Result<()> {
     let mode = match lab.options.kube_proxy {
         KubeProxy::Off => return Ok(()),
         KubeProxy::Iptables | KubeProxy::IptablesLegacy => "iptables",
         KubeProxy::Nftables => "nftables",
     };
-    host.start(
-        "kube-proxy",
-        &[
-            "--kubeconfig=/etc/kubernetes/kube-proxy.conf",
-            &format!("--proxy-mode={mode}"),
-            &format!(
-                "--cluster-cidr={}",
-                commas(lab.options.ip_family.pod_ranges())
-            ),
-            // The size of the conntrack table is the machine's to set.
-            "--conntrack-max-per-core=0",
-        ],
-    )
+    let flags = [
+        "--kubeconfig=/etc/kubernetes/kube-proxy.conf",
+        &format!("--proxy-mode={mode}"),
+        &format!(
+            "--cluster-cidr={}",
+            commas(lab.options.ip_family.pod_ranges())
+        ),
+        // The size of the conntrack table is the machine's to set.
+        "--conntrack-max-per-core=0",
+    ];
+    lab.machine(node)
+        .start("kube-proxy", &[&flags, extra_flags].concat())
 }
 
 /// Why the Node in `object` cannot take Pods yet, if it cannot.

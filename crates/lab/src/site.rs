@@ -6,33 +6,33 @@ use std::path::{Path, PathBuf};
 
 use crate::cgroup::Cgroup;
 use crate::error::Context;
-use crate::{Error, KubeProxy, Result, files};
+use crate::{Error, Result, files};
 
 const HOME: &str = "/var/lib/seine-lab";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Site {
     Main,
-    /// A cluster that a benchmark runs beside the main one, to compare with.
-    Peer(KubeProxy),
+    /// One of the [`peers`](Self::peers) that a benchmark runs beside the main cluster.
+    Peer(u8),
 }
 
 impl Site {
     pub fn peers() -> [Self; 3] {
-        KubeProxy::MODES.map(Self::Peer)
+        [1, 2, 3].map(Self::Peer)
     }
 
     fn name(self) -> String {
         match self {
             Self::Main => "seine-lab".into(),
-            Self::Peer(mode) => format!("seine-lab-peer-{mode}"),
+            Self::Peer(number) => format!("seine-lab-peer-{number}"),
         }
     }
 
     pub fn dir(self) -> PathBuf {
         Path::new(HOME).join(match self {
             Self::Main => "main".into(),
-            Self::Peer(mode) => format!("peer-{mode}"),
+            Self::Peer(number) => format!("peer-{number}"),
         })
     }
 

@@ -7,16 +7,13 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::Arc;
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::Client;
 use kube::runtime::watcher::Config;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
-use rustls::{ClientConfig, RootCertStore};
+use seine_api::protocol::client::Trust;
 use seine_api::protocol::{CA_CONFIG_MAP, CA_KEY, SERVICE};
 use tokio::sync::watch;
 use tracing::{info, warn};
@@ -28,7 +25,7 @@ type Addresses = BTreeMap<SocketAddr, bool>;
 pub struct Directory {
     /// `None` until they have been listed.
     addresses: Option<Addresses>,
-    tls: Option<Arc<ClientConfig>>,
+    trust: Option<Trust>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -43,11 +40,11 @@ pub enum Lack {
 
 impl Directory {
     /// The means to dial, if there is anyone to dial.
-    pub fn usable(&self) -> Result<Arc<ClientConfig>, Lack> {
+    pub fn usable(&self) -> Result<Trust, Lack> {
         if self.addresses.as_ref().ok_or(Lack::Unlisted)?.is_empty() {
             return Err(Lack::Address);
         }
-        self.tls.clone().ok_or(Lack::Authority)
+        self.trust.clone().ok_or(Lack::Authority)
     }
 
     pub fn lists(&self, address: SocketAddr) -> bool {
@@ -95,11 +92,11 @@ pub async fn watch(
             }
             Some(mut changes) = ca_changes.next() => {
                 if let Some(change) = changes.pop() {
-                    let tls = change.now.and_then(|pem| trusting(&pem));
-                    if tls.is_none() {
+                    let trust = change.now.and_then(|pem| Trust::new(&pem));
+                    if trust.is_none() {
                         warn!("{}", Lack::Authority);
                     }
-                    directory.send_modify(|directory| directory.tls = tls);
+                    directory.send_modify(|directory| directory.trust = trust);
                 }
             }
         }
@@ -129,27 +126,6 @@ fn addresses(slice: &EndpointSlice) -> Addresses {
         Some((SocketAddr::new(ip, port?), ready.unwrap_or(true)))
     };
     slice.endpoints.iter().filter_map(address).collect()
-}
-
-/// `None` if `pem` has no usable certificate.
-fn trusting(pem: &str) -> Option<Arc<ClientConfig>> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten());
-    if roots.is_empty() {
-        return None;
-    }
-    #[expect(
-        deprecated,
-        reason = "ring lacks post-quantum key exchange, but is what kube uses"
-    )]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let mut config = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .ok()?
-        .with_root_certificates(roots)
-        .with_no_client_auth();
-    config.alpn_protocols = vec![b"h2".to_vec()];
-    Some(Arc::new(config))
 }
 
 #[cfg(test)]
@@ -188,7 +164,8 @@ mod tests {
         set_addresses(&mut directory, Addresses::new());
         assert_eq!(directory.usable().unwrap_err(), Lack::Address);
         set_addresses(&mut directory, [(([192, 0, 2, 1], 1).into(), true)].into());
-        directory.tls = trusting("-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n");
+        directory.trust =
+            Trust::new("-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n");
         assert_eq!(directory.usable().unwrap_err(), Lack::Authority);
     }
 }

@@ -2,7 +2,6 @@
 //!
 //! What the messages mean is the business of the [`Follower`].
 
-mod dial;
 mod directory;
 mod search;
 
@@ -11,12 +10,12 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use kube::Client;
+use seine_api::protocol::client::{Dialer, Failure, Stream, Token};
 use seine_api::protocol::{Attachments, Batch, FromAgent};
 use seine_model::policy::View;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use dial::{Dialer, Failure, Stream};
 use directory::Directory;
 use search::{Refusals, search};
 
@@ -58,8 +57,8 @@ async fn connect(
     let mut lost = None;
     loop {
         let usable = directory.borrow_and_update().usable();
-        let tls = match usable {
-            Ok(tls) => tls,
+        let trust = match usable {
+            Ok(trust) => trust,
             Err(lack) => {
                 follower.disconnected(lack.to_string());
                 // The sender outlives this future.
@@ -69,9 +68,13 @@ async fn connect(
         };
         let known = directory.clone();
         let dial = async |address| {
-            // The CA may have been renewed since the search began.
-            let tls = known.borrow().usable().unwrap_or_else(|_| tls.clone());
-            let dialer = Dialer { options, tls };
+            // The CA may have been renewed since the search began, and the token replaced.
+            let dialer = Dialer {
+                node: options.node_name,
+                namespace: options.namespace,
+                trust: known.borrow().usable().unwrap_or_else(|_| trust.clone()),
+                token: Token::read(options.token_file)?,
+            };
             dialer.open(address, follower.attachments()).await
         };
         let explain = |reason| follower.disconnected(reason);

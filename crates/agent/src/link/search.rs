@@ -7,12 +7,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, StreamExt};
+use seine_api::protocol::client::Failure;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tonic::Code;
 use tracing::{info, warn};
 
-use super::dial::Failure;
 use super::directory::Directory;
 
 /// How long an address has to itself, unless it fails sooner.

@@ -2,6 +2,7 @@
 //!
 //! Both sides work with the typed messages here, which are validated as they leave the wire.
 
+pub mod client;
 mod decode;
 mod encode;
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! The clusters that a benchmark runs on.
 
 use crate::site::{Lock, Site};
-use crate::{Datapath, Error, Lab, Options, Result, start};
+use crate::{Datapath, Error, Lab, Network, Options, Result, start};
 
 /// The clusters started for this run, which are removed when it ends.
 #[derive(Default)]
@@ -42,7 +42,29 @@ impl Borrowed {
         Ok(lab)
     }
 
-    pub fn start(&mut self, site: Site, options: &Options) -> Result<Lab> {
+    /// A new cluster beside the lab. The caller holds the lock.
+    pub fn peer(&mut self, options: &Options) -> Result<Lab> {
+        let free = Site::peers()
+            .into_iter()
+            .find(|site| !self.0.contains(site));
+        let site = free.ok_or_else(|| Error::Invalid("no room for another cluster".into()))?;
+        // An interrupted run leaves one.
+        site.destroy()?;
+        self.start(site, options)
+    }
+
+    /// A new cluster of one Node beside the lab, for a benchmark that would spoil the lab itself.
+    pub fn single(&mut self, network: Network, datapath: Option<Datapath>) -> Result<Lab> {
+        let _lock = Lock::take()?;
+        self.peer(&Options {
+            nodes: 1,
+            network,
+            datapath: datapath.unwrap_or(Datapath::Ebpf),
+            ..Options::default()
+        })
+    }
+
+    fn start(&mut self, site: Site, options: &Options) -> Result<Lab> {
         let lab = start::start(site, options, &|_| ())?;
         self.0.push(site);
         Ok(lab)

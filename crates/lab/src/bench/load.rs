@@ -10,26 +10,25 @@ use std::time::{Duration, Instant};
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
-use serde::Serialize;
 use socket2::{Domain, SockRef, Socket, Type};
 
+use super::series::Series;
 use crate::error::Context;
 use crate::namespace::finish;
 use crate::{Namespace, Result};
 
+/// The length of a turn.
+pub const SLICE: Duration = Duration::from_millis(100);
 const TIMEOUT: Duration = Duration::from_secs(5);
 const CHUNK: usize = 128 * 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Measure {
     /// One-byte requests and responses on one connection, per second.
-    #[serde(rename = "requestResponse")]
     Exchanges,
     /// Connections with one such exchange each, per second.
-    #[serde(rename = "connectionRate")]
     Connections,
     /// Bits per second on one connection.
-    #[serde(rename = "throughput")]
     Throughput,
 }
 
@@ -144,4 +143,22 @@ fn drive(address: SocketAddr, measure: Measure, duration: Duration) -> io::Resul
         }
     };
     Ok(amount / start.elapsed().as_secs_f64())
+}
+
+/// The rates of two paths over many short turns, because a machine's speed wanders from one second
+/// to the next.
+pub fn connection_rates(paths: [&Ends; 2]) -> Result<[Series; 2]> {
+    const ROUNDS: usize = 75;
+    let mut rates = [Vec::new(), Vec::new()];
+    for round in 0..ROUNDS {
+        for turn in alternating(round) {
+            rates[turn].push(paths[turn].measure(Measure::Connections, SLICE)?);
+        }
+    }
+    Ok(rates.map(Series::from_iter))
+}
+
+/// The order of two contenders in a round. Neither always goes first.
+pub fn alternating(round: usize) -> [usize; 2] {
+    [round % 2, (round + 1) % 2]
 }

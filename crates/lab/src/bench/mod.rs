@@ -1,14 +1,19 @@
-//! The benchmarks. Each that needs a cluster measures the running lab, or else one that it starts and removes.
+//! The benchmarks. Each gives a [`Report`], in which a missed target is a result and not an error.
 
 mod borrowed;
 pub mod controller;
 pub mod datapath;
 pub mod failover;
+pub mod fanout;
 pub mod footprint;
-mod labelled;
 mod load;
+pub mod pods;
 pub mod policy;
+mod probe;
+mod report;
 mod series;
+pub mod services;
 mod usage;
+mod writer;
 
-pub use labelled::Labelled;
+pub use report::Report;

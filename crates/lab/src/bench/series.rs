@@ -1,41 +1,46 @@
-//! One figure over the rounds of a benchmark.
+//! One quantity over the rounds of a benchmark.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Series {
     pub median: f64,
     /// The range of the middle half of the rounds, as a share of the median.
-    spread: f64,
+    pub spread: f64,
     pub rounds: Vec<f64>,
+}
+
+impl FromIterator<f64> for Series {
+    fn from_iter<I: IntoIterator<Item = f64>>(rounds: I) -> Self {
+        let mut series = Self {
+            median: 0.0,
+            spread: 0.0,
+            rounds: Vec::from_iter(rounds),
+        };
+        series.median = series.percentile(50);
+        let middle_half = series.percentile(75) - series.percentile(25);
+        series.spread = middle_half / series.median.max(f64::MIN_POSITIVE);
+        series
+    }
 }
 
 impl Series {
     pub fn of(rounds: &[f64]) -> Self {
-        let mut sorted = rounds.to_vec();
+        rounds.iter().copied().collect()
+    }
+
+    /// The least round that so many in a hundred do not exceed, or 0 if there is none.
+    pub fn percentile(&self, percent: usize) -> f64 {
+        let mut sorted = self.rounds.clone();
         sorted.sort_by(f64::total_cmp);
-        let quartile = |n: usize| sorted[(sorted.len() - 1) * n / 4];
-        Self {
-            median: quartile(2),
-            spread: (quartile(3) - quartile(1)) / quartile(2).max(f64::MIN_POSITIVE),
-            rounds: rounds.to_vec(),
-        }
+        let rank = (sorted.len() * percent).div_ceil(100).saturating_sub(1);
+        sorted.get(rank).copied().unwrap_or_default()
     }
 
     /// Divides round by round, which cancels what slowed a whole round.
-    pub fn ratio(above: &[f64], below: &[f64]) -> Self {
-        Self::of(
-            &above
-                .iter()
-                .zip(below)
-                .map(|(a, b)| a / b)
-                .collect::<Vec<_>>(),
-        )
-    }
-
-    /// The median in units of `scale`, and half the spread.
-    pub fn cell(&self, scale: f64) -> String {
-        format!("{:.2} ±{:>2.0}%", self.median / scale, self.spread * 50.0)
+    pub fn over(&self, below: &Self) -> Self {
+        let pairs = self.rounds.iter().zip(&below.rounds);
+        pairs.map(|(above, below)| above / below).collect()
     }
 }
 
@@ -47,5 +52,12 @@ mod tests {
     fn one_wild_round_moves_neither_median_nor_spread() {
         let series = Series::of(&[11.0, 1000.0, 9.0, 10.0, 8.0]);
         assert_eq!((series.median, series.spread), (10.0, 0.2));
+    }
+
+    #[test]
+    fn a_percentile_is_the_least_value_that_covers_its_share() {
+        let series = Series::from_iter((1..=35).rev().map(f64::from));
+        let found = [50, 90, 100].map(|percent| series.percentile(percent));
+        assert_eq!(found, [18.0, 32.0, 35.0]);
     }
 }

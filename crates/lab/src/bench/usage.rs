@@ -1,6 +1,8 @@
-//! The memory and CPU time of a process, from `/proc`.
+//! The memory and CPU time of a process, and of the machine, from `/proc`.
 
-use std::time::Duration;
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
@@ -9,6 +11,8 @@ use crate::error::Context;
 use crate::{Error, Result, files};
 
 pub const MIB: f64 = (1 << 20) as f64;
+/// The unit of the times in `/proc`.
+const TICK: Duration = Duration::from_millis(10);
 
 pub struct Process(pub Pid);
 
@@ -27,6 +31,28 @@ impl Process {
         Ok(time.could_not("read a process's CPU time")?.into())
     }
 
+    /// Of the eBPF maps that it has open, each once.
+    pub fn map_bytes(&self) -> Result<u64> {
+        let entries = fs::read_dir(format!("/proc/{}/fdinfo", self.0));
+        let maps = entries
+            .could_not("list a process's files")?
+            .filter_map(|entry| {
+                let text = fs::read_to_string(entry.ok()?.path()).ok()?;
+                number_after(&text, "map_id:").zip(number_after(&text, "memlock:"))
+            });
+        Ok(BTreeMap::from_iter(maps).into_values().sum())
+    }
+
+    /// When it was forked, rounded down to a tick.
+    pub fn started(&self) -> Result<Instant> {
+        let stat = files::read_text(format!("/proc/{}/stat", self.0))?;
+        let fields = stat.rsplit(')').next().unwrap_or_default();
+        let ticks = fields.split_whitespace().nth(19).unwrap_or_default();
+        let since_boot = TICK * ticks.parse().could_not("read when a process started")?;
+        let uptime = clock_gettime(ClockId::CLOCK_BOOTTIME).could_not("read the clock")?;
+        Ok(Instant::now() - Duration::from(uptime).saturating_sub(since_boot))
+    }
+
     fn memory(&self, field: &str) -> Result<u64> {
         let status = files::read_text(format!("/proc/{}/status", self.0))?;
         let kib = number_after(&status, field);
@@ -35,8 +61,33 @@ impl Process {
     }
 }
 
+/// Waits for the work that the last step caused to end. A machine with other work never falls
+/// idle, and is measured as it is.
+pub fn settle() -> Result<()> {
+    const WINDOW: Duration = Duration::from_millis(400);
+    const LONGEST: Duration = Duration::from_secs(20);
+    let busy_ticks = || {
+        let stat = files::read_text("/proc/stat")?;
+        let user_nice_system = stat.split_whitespace().skip(1).take(3);
+        Ok::<u64, Error>(
+            user_nice_system
+                .filter_map(|it| it.parse::<u64>().ok())
+                .sum(),
+        )
+    };
+    let start = Instant::now();
+    while start.elapsed() < LONGEST {
+        let before = busy_ticks()?;
+        thread::sleep(WINDOW);
+        if TICK * (busy_ticks()?.saturating_sub(before) as u32) < WINDOW / 3 {
+            break;
+        }
+    }
+    Ok(())
+}
+
 /// In the first line that starts with `field`.
-pub fn number_after(text: &str, field: &str) -> Option<u64> {
+fn number_after(text: &str, field: &str) -> Option<u64> {
     let rest = text.lines().find_map(|line| line.strip_prefix(field))?;
     rest.split_whitespace().next()?.parse().ok()
 }

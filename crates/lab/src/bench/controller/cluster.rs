@@ -7,14 +7,13 @@ use seine_policy::{
     AppliedTo, Input, Labels, Name, Namespace, NamespacedName, Namespaces, Node, Operator, Peer,
     Placement, Pod, PodSelector, PolicySpec, Requirement, RuleSpec, Selector,
 };
-use serde::Serialize;
 
 /// Each has a policy, which admits only its own Pods. A third isolates the Namespace.
 pub const APPS: [&str; 2] = ["one", "other"];
 const PODS_EACH: u32 = 4;
 const PODS_A_NODE: u32 = 100;
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct Cluster {
     pub namespaces: u32,
     pub pods: u32,

@@ -2,14 +2,13 @@
 
 mod cluster;
 
-use std::fmt::{self, Display};
 use std::time::Instant;
 
 use nix::unistd::Pid;
 use seine_policy::Index;
-use serde::Serialize;
 
 use self::cluster::{APPS, Cluster};
+use super::report::{Figure, Report, Target::AtMost};
 use super::series::Series;
 use super::usage::Process;
 use crate::{Error, Result};
@@ -18,30 +17,11 @@ const NAMESPACES: u32 = 25_000;
 const ROUNDS: usize = 5;
 const RELABELLED: u32 = 1000;
 
-#[derive(Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Report {
-    tenth: Figures,
-    full: Figures,
-    debug_build: bool,
-}
-
-#[derive(Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Figures {
-    cluster: Cluster,
-    /// Until every selector, plan and span is known.
-    index_seconds: Series,
-    /// Until every Node's view is made too.
-    computation_seconds: Series,
-    /// How far the process's peak resident memory rose.
-    memory_bytes: u64,
-    label_change_seconds: Series,
-}
-
 #[derive(Clone, Copy)]
 struct Round {
+    /// Until every selector, plan and span is known.
     index: f64,
+    /// Until every Node's view is made too.
     computation: f64,
     label_change: f64,
     peak_bytes: u64,
@@ -56,22 +36,51 @@ pub fn run(progress: impl Fn(&str)) -> Result<Report> {
         small.push(compute(tenth)?);
         large.push(compute(full)?);
     }
-    let figures = |cluster, rounds: &[Round]| {
-        let series = |of: fn(&Round) -> f64| Series::of(&Vec::from_iter(rounds.iter().map(of)));
-        Figures {
-            cluster,
-            index_seconds: series(|round| round.index),
-            computation_seconds: series(|round| round.computation),
-            // A peak never falls, so only the first round's is this cluster's own.
-            memory_bytes: rounds[0].peak_bytes.saturating_sub(at_rest),
-            label_change_seconds: series(|round| round.label_change),
-        }
+    let figure = |title, unit, of: fn(&Round) -> f64, target| {
+        let [tenth, all] = [&small, &large].map(|rounds| Series::from_iter(rounds.iter().map(of)));
+        Figure::new(title, unit)
+            .with("a tenth", tenth.clone(), None)
+            .with("all", all.clone(), target)
+            .ratio("growth", all.over(&tenth), Some(AtMost(10.0)))
     };
-    Ok(Report {
-        tenth: figures(tenth, &small),
-        full: figures(full, &large),
-        debug_build: cfg!(debug_assertions),
-    })
+    // A peak never falls, so only the first round's is that cluster's own.
+    let [less, more] = [&small, &large]
+        .map(|rounds| Series::of(&[rounds[0].peak_bytes.saturating_sub(at_rest) as f64 / 1e6]));
+    let figures = vec![
+        figure(
+            "Full computation",
+            "s",
+            |round| round.computation,
+            Some(AtMost(1.5)),
+        ),
+        figure(
+            "Of that, before the Nodes' views",
+            "s",
+            |round| round.index,
+            None,
+        ),
+        figure(
+            "One Pod's new label",
+            "µs",
+            |round| round.label_change * 1e6,
+            None,
+        ),
+        Figure::new("Peak memory", "MB")
+            .with("a tenth", less.clone(), None)
+            .with("all", more.clone(), Some(AtMost(300.0)))
+            .growth("growth", &less, &more),
+    ];
+    let Cluster {
+        namespaces,
+        pods,
+        policies,
+        nodes,
+    } = full;
+    let note = format!(
+        "All is {namespaces} Namespaces, {pods} Pods, {policies} policies and {nodes} Nodes. \
+         The sizes take {ROUNDS} turns each."
+    );
+    Report::new(None, figures, note)
 }
 
 fn compute(cluster: Cluster) -> Result<Round> {
@@ -109,73 +118,6 @@ fn compute(cluster: Cluster) -> Result<Round> {
         computation: computed.as_secs_f64(),
         peak_bytes: Process(Pid::this()).peak_resident_bytes()?,
     })
-}
-
-impl Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (tenth, full) = (&self.tenth, &self.full);
-        let Cluster {
-            namespaces,
-            pods,
-            policies,
-            nodes,
-        } = full.cluster;
-        writeln!(
-            f,
-            "{namespaces} Namespaces, {pods} Pods, {policies} policies and {nodes} Nodes"
-        )?;
-        let mut row = |[name, tenth, full, growth, target]: [&str; 5]| {
-            writeln!(
-                f,
-                "  {name:<30}{tenth:>13}{full:>13}{growth:>13}{target:>8}"
-            )
-        };
-        row(["", "a tenth", "all", "growth", "target"])?;
-        for (name, small, large, scale, target) in [
-            (
-                "Full computation, s",
-                &tenth.computation_seconds,
-                &full.computation_seconds,
-                1.0,
-                "1.5",
-            ),
-            (
-                "  before the Nodes' views, s",
-                &tenth.index_seconds,
-                &full.index_seconds,
-                1.0,
-                "",
-            ),
-            (
-                "One Pod's new label, µs",
-                &tenth.label_change_seconds,
-                &full.label_change_seconds,
-                1e-6,
-                "",
-            ),
-        ] {
-            let growth = Series::ratio(&large.rounds, &small.rounds).cell(1.0);
-            row([
-                name,
-                &small.cell(scale),
-                &large.cell(scale),
-                &growth,
-                target,
-            ])?;
-        }
-        let [small, large] = [tenth, full].map(|it| it.memory_bytes as f64 / 1e6);
-        let [small, large, growth] =
-            [small, large, large / small].map(|it| format!("{it:.2}     "));
-        row(["Peak memory, MB", &small, &large, &growth, "300"])?;
-        write!(
-            f,
-            "\nMedians of {ROUNDS} interleaved rounds; ± is half the interquartile range."
-        )?;
-        if self.debug_build {
-            write!(f, "\nThis is a debug build, which is many times slower.")?;
-        }
-        Ok(())
-    }
 }
 
 #[cfg(test)]

@@ -5,34 +5,28 @@
 //! machine's speed falls on all of them alike.
 
 mod paths;
-mod report;
+mod samples;
 
-use std::time::Duration;
-
-pub use self::report::Report;
-use self::report::{Carrier, Samples};
-use super::Labelled;
+use self::samples::{Carrier, Samples};
+use super::Report;
 use super::borrowed::Borrowed;
-use super::load::Measure;
-use crate::site::{Lock, Site};
+use super::load::{Measure, SLICE};
+use crate::site::Lock;
 use crate::wait::PATIENCE;
 use crate::workload::Workload;
 use crate::{Datapath, Error, KubeProxy, Network, Options, Result, wait_for};
 
 /// Many short turns, because a machine's speed wanders from one second to the next.
 const ROUNDS: usize = 35;
-const SLICE: Duration = Duration::from_millis(100);
 
 /// Measures the running lab, or else one that it starts and removes.
-pub fn run(datapath: Option<Datapath>, progress: impl Fn(&str) + Sync) -> Result<Labelled<Report>> {
+pub fn run(datapath: Option<Datapath>, progress: impl Fn(&str) + Sync) -> Result<Report> {
     let mut borrowed = Borrowed::default();
     let lock = Lock::take()?;
     let lab = borrowed.lab(2, datapath, &progress)?;
     let mut clusters = vec![(Carrier::Seine, lab.clone())];
     for mode in KubeProxy::MODES {
         progress(&format!("Starting the reference network with {mode}"));
-        // An interrupted run leaves one.
-        Site::Peer(mode).destroy()?;
         let options = Options {
             nodes: 2,
             network: Network::Reference,
@@ -41,7 +35,7 @@ pub fn run(datapath: Option<Datapath>, progress: impl Fn(&str) + Sync) -> Result
             mtu: lab.options.mtu,
             ..Options::default()
         };
-        let reference = borrowed.start(Site::Peer(mode), &options)?;
+        let reference = borrowed.peer(&options)?;
         clusters.push((Carrier::Reference(mode), reference));
     }
     drop(lock);
@@ -77,5 +71,9 @@ pub fn run(datapath: Option<Datapath>, progress: impl Fn(&str) + Sync) -> Result
         // No network always goes first.
         paths.reverse();
     }
-    Labelled::new(&lab, samples.report(SLICE))
+    let note = format!(
+        "{ROUNDS} interleaved rounds of {SLICE:?}, with both ends on one core.\n\
+         The reference is the CNI bridge plugin, kernel VXLAN and kube-proxy. Only Seine enforces a policy."
+    );
+    Report::new(Some(&lab), samples.figures(), note)
 }

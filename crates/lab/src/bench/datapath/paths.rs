@@ -1,17 +1,16 @@
 //! The Pods, Services and policy of one cluster, and the ways between them that are measured.
 
-use std::io::ErrorKind;
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
-use std::time::Duration;
+use std::net::{IpAddr, SocketAddr};
 
 use serde_json::{Value, json};
 
-use super::report::{Carrier, Route};
+use super::samples::{Carrier, Route};
 use crate::bench::load::Ends;
+use crate::bench::probe::{self, Outcome};
 use crate::error::Context;
 use crate::wait::PATIENCE;
-use crate::workload::{Pod, PodSpec, Workload};
-use crate::{Error, Host, IpFamily, Lab, Namespace, Options, Result, wait_for};
+use crate::workload::{PodSpec, Workload};
+use crate::{Host, IpFamily, Lab, Namespace, Options, Result, wait_for};
 
 const PORT: u16 = 5001;
 /// Another, so that one path's closed connections never stand in another's way.
@@ -84,7 +83,7 @@ pub fn in_cluster(lab: &Lab, workload: &Workload, carrier: Carrier) -> Result<Ve
     if carrier == Carrier::Seine {
         workload.create(&policy(beyond))?;
         wait_for("the policy to be in force", PATIENCE, || {
-            denies(&client, &far)
+            probe::expect(Outcome::Dropped, &client, &far, DENIED_PORT)
         })?;
     }
 
@@ -149,15 +148,4 @@ fn policy(outside: IpAddr) -> Value {
             "egress": [{"to": [pods, outside], "ports": [{"port": PORT}]}],
         },
     })
-}
-
-fn denies(client: &Pod, server: &Pod) -> Result<()> {
-    let address = SocketAddr::new(server.addresses[0], DENIED_PORT);
-    let listener = server.network.run(|| TcpListener::bind(address))?;
-    let _listener = listener.could_not("listen")?;
-    let dial = || TcpStream::connect_timeout(&address, Duration::from_millis(500));
-    match client.network.run(dial)? {
-        Err(error) if error.kind() == ErrorKind::TimedOut => Ok(()),
-        _ => Err(Error::Failed(format!("{address} still answers"))),
-    }
 }

@@ -1,18 +1,18 @@
 //! The failover benchmark: how long an Egress IP is away when its Node is cut, and whether a busy
 //! machine moves any.
 
-mod report;
 mod saturation;
 
 use std::collections::BTreeSet;
 use std::thread;
 use std::time::Duration;
 
-pub use self::report::Report;
-use super::Labelled;
 use super::borrowed::Borrowed;
-use crate::egress::{self, Egresses, Probe};
+use super::report::{Figure, Report, Target};
+use super::series::Series;
+use crate::egress::{self, Egresses, Passage, Probe};
 use crate::interrupt::Deferred;
+use crate::plan::commas;
 use crate::site::Lock;
 use crate::workload::{PodSpec, Workload};
 use crate::{Datapath, Error, Host, Result, chart};
@@ -28,7 +28,7 @@ pub fn run(
     datapath: Option<Datapath>,
     saturation: Duration,
     progress: impl Fn(&str),
-) -> Result<Labelled<Report>> {
+) -> Result<Report> {
     let _signals = Deferred::begin()?;
     let mut borrowed = Borrowed::default();
     let lab = {
@@ -67,12 +67,53 @@ pub fn run(
         sources.append(&mut probe.sources);
     }
 
-    let mut saturated = None;
+    let away = Vec::from_iter(failovers.iter().map(|failover| failover.away));
+    let back = Vec::from_iter(failovers.iter().map(|failover| failover.back));
+    let mut figures = vec![
+        gaps(
+            "cut",
+            &away,
+            [1.0, 2.0].map(|limit| Some(Target::AtMost(limit))),
+        ),
+        gaps("back", &back, [None; 2]),
+        Figure::new("TCP connections that broke", &format!("of {CUTS}"))
+            .with("owner cut", broken(&away), None)
+            .with("owner back", broken(&back), None),
+    ];
     if !saturation.is_zero() {
         progress(&format!("Keeping every core busy for {saturation:?}"));
         let mut probe = Probe::open(&lab, clients[0], egress_ip)?;
-        saturated = Some(saturation::measure(&egresses, &mut probe, saturation)?);
+        figures.push(saturation::measure(&egresses, &mut probe, saturation)?);
         sources.append(&mut probe.sources);
     }
-    Labelled::new(&lab, Report::new(egress_ip, &failovers, sources, saturated))
+    if sources.iter().any(|&seen| seen != egress_ip) {
+        return Err(Error::Failed(format!(
+            "outside saw more than the Egress IP, {egress_ip}: {}",
+            commas(&sources)
+        )));
+    }
+    let note = format!(
+        "A gap is the longest time between answers to a datagram sent every {:?}.\n\
+         outside saw only the Egress IP.",
+        Probe::INTERVAL
+    );
+    Report::new(Some(&lab), figures, note)
+}
+
+fn gaps(event: &str, passages: &[Passage], [median, maximum]: [Option<Target>; 2]) -> Figure {
+    let gaps = Series::from_iter(passages.iter().map(|passage| passage.gap.as_secs_f64()));
+    let longest = Series::of(&[gaps.percentile(100)]);
+    Figure::new(
+        format!("Gap in a Pod's traffic when the owner is {event}"),
+        "s",
+    )
+    .with("median", gaps, median)
+    .with("maximum", longest, maximum)
+}
+
+fn broken(passages: &[Passage]) -> Series {
+    let broken = passages
+        .iter()
+        .filter(|passage| !passage.connection_survived);
+    Series::of(&[broken.count() as f64])
 }

@@ -6,26 +6,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
-use serde::Serialize;
-
+use super::broken;
+use crate::bench::report::{Figure, Target::AtMost};
+use crate::bench::series::Series;
 use crate::egress::{Egresses, Probe};
 use crate::{Result, interrupt};
 
 const THREADS_PER_CORE: usize = 4;
 const SAMPLING: Duration = Duration::from_millis(50);
 
-#[derive(Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Saturation {
-    pub seconds: u64,
-    pub busy_threads: usize,
-    pub addresses: usize,
-    /// Those that were at some time missing from their owner, or on another Node.
-    pub moved: usize,
-    pub connection_survived: bool,
-}
-
-pub fn measure(egresses: &Egresses, probe: &mut Probe, length: Duration) -> Result<Saturation> {
+pub fn measure(egresses: &Egresses, probe: &mut Probe, length: Duration) -> Result<Figure> {
     let owners = egresses.owners()?;
     let busy_threads = THREADS_PER_CORE * thread::available_parallelism().map_or(1, NonZero::get);
     let watch = || {
@@ -42,13 +32,11 @@ pub fn measure(egresses: &Egresses, probe: &mut Probe, length: Duration) -> Resu
         Ok(moved.len())
     };
     let (moved, passage) = probe.through(|| beside_busy_threads(busy_threads, watch))?;
-    Ok(Saturation {
-        seconds: length.as_secs(),
-        busy_threads,
-        addresses: owners.len(),
-        moved,
-        connection_survived: passage.connection_survived,
-    })
+    let title = format!("With {busy_threads} busy threads for {length:?}");
+    let addresses = format!("addresses moved, of {}", owners.len());
+    Ok(Figure::new(title, "count")
+        .with(addresses, Series::of(&[moved as f64]), Some(AtMost(0.0)))
+        .with("TCP connections that broke, of 1", broken(&[passage]), None))
 }
 
 fn beside_busy_threads<T>(count: usize, work: impl FnOnce() -> T) -> T {

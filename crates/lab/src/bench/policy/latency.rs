@@ -1,11 +1,11 @@
 //! The time from a policy's write to Realized, with a selected Pod on each of three Nodes.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
 
-use super::probe::{self, Outcome};
-use super::writer::Writer;
+use crate::bench::probe::{self, Outcome};
+use crate::bench::report::{Figure, Target::AtMost};
+use crate::bench::series::Series;
+use crate::bench::writer::Writer;
 use crate::wait::PATIENCE;
 use crate::workload::{PodSpec, Workload};
 use crate::{Lab, Result, wait_for};
@@ -14,13 +14,7 @@ use crate::{Lab, Result, wait_for};
 const ROUNDS: usize = 35;
 const PORTS: [u16; 2] = [5001, 5002];
 
-#[derive(Default)]
-pub struct Delays {
-    pub creates: Vec<Duration>,
-    pub edits: Vec<Duration>,
-}
-
-pub fn measure(lab: &Lab, workload: &Workload) -> Result<Delays> {
+pub fn measure(lab: &Lab, workload: &Workload) -> Result<Figure> {
     let nodes = lab.nodes();
     let pod = |name, index: usize, app| PodSpec {
         name,
@@ -47,21 +41,26 @@ pub fn measure(lab: &Lab, workload: &Workload) -> Result<Delays> {
     };
 
     let mut writer = Writer::connect(lab, &workload.namespace, servers.len())?;
-    let mut delays = Delays::default();
+    let (mut creates, mut edits) = (Vec::new(), Vec::new());
     let [first, second] = PORTS;
     for round in 0..ROUNDS {
         // A deletion has no status to wait for.
         wait_for("every port to be open", PATIENCE, || only_rejected(None))?;
         let name = format!("timed-{round}");
-        delays
-            .creates
-            .push(writer.create(&name, &rejecting(first))?);
+        creates.push(writer.create(&name, &rejecting(first))?.as_secs_f64() * 1e3);
         only_rejected(Some(first))?;
-        delays.edits.push(writer.edit(&name, &rejecting(second))?);
+        edits.push(writer.edit(&name, &rejecting(second))?.as_secs_f64() * 1e3);
         only_rejected(Some(second))?;
         writer.delete(&name)?;
     }
-    Ok(delays)
+    let all = Series::of(&[&creates[..], &edits].concat());
+    let [p90, max] = [90, 100].map(|percent| Series::of(&[all.percentile(percent)]));
+    Ok(Figure::new("From a write to Realized on three Nodes", "ms")
+        .with("creates", Series::of(&creates), None)
+        .with("edits", Series::of(&edits), None)
+        .with("all", all, Some(AtMost(100.0)))
+        .with("90th percentile", p90, None)
+        .with("maximum", max, None))
 }
 
 fn rejecting(port: u16) -> Value {

@@ -1,14 +1,10 @@
 //! The policy benchmark: how soon a write is Realized, and what many rules cost a new connection.
 
 mod latency;
-mod probe;
-mod report;
 mod rules;
 mod scale;
-mod writer;
 
-pub use self::report::Report;
-use super::Labelled;
+use super::Report;
 use super::borrowed::Borrowed;
 use crate::site::Lock;
 use crate::workload::Workload;
@@ -17,7 +13,7 @@ use crate::{Datapath, Error, Result, chart};
 const NODES: u8 = 3;
 
 /// Measures the running lab, or else one that it starts and removes.
-pub fn run(datapath: Option<Datapath>, progress: impl Fn(&str)) -> Result<Labelled<Report>> {
+pub fn run(datapath: Option<Datapath>, progress: impl Fn(&str)) -> Result<Report> {
     let mut borrowed = Borrowed::default();
     let lab = {
         let _lock = Lock::take()?;
@@ -32,5 +28,6 @@ pub fn run(datapath: Option<Datapath>, progress: impl Fn(&str)) -> Result<Labell
     progress("Timing writes until they are Realized");
     let delays = latency::measure(&lab, &workload)?;
     let rates = scale::measure(&lab, &workload, &progress)?;
-    Labelled::new(&lab, Report::new(&delays, &rates))
+    let note = "After each write, packets showed the policy in force on every Node.";
+    Report::new(Some(&lab), vec![delays, rates], note)
 }

@@ -3,31 +3,22 @@
 //! All four are on one Node, where no tunnel's cost hides that of the rules.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use serde_json::json;
 
-use super::probe::{self, Outcome};
 use super::rules::{MEASURED_PORT, RuleSet};
-use super::writer::Writer;
-use crate::bench::load::{Ends, Measure};
+use crate::bench::load::{self, Ends};
+use crate::bench::probe::{self, Outcome};
+use crate::bench::report::{Figure, Target::AtLeast};
+use crate::bench::series::Series;
+use crate::bench::writer::Writer;
 use crate::workload::{PodSpec, Workload};
 use crate::{Lab, Result};
 
-pub const FEW: usize = 10;
-pub const MANY: usize = 10_000;
-/// Many short turns, because a machine's speed wanders from one second to the next.
-const ROUNDS: usize = 75;
-pub const SLICE: Duration = Duration::from_millis(100);
+const FEW: usize = 10;
+const MANY: usize = 10_000;
 
-/// Connections a second, in each round.
-#[derive(Default)]
-pub struct Rates {
-    pub few: Vec<f64>,
-    pub many: Vec<f64>,
-}
-
-pub fn measure(lab: &Lab, workload: &Workload, progress: impl Fn(&str)) -> Result<Rates> {
+pub fn measure(lab: &Lab, workload: &Workload, progress: impl Fn(&str)) -> Result<Figure> {
     // What no rule allows is then dropped, so a connection shows that the last rule decided.
     workload.create(&json!({
         "apiVersion": "networking.k8s.io/v1",
@@ -38,19 +29,13 @@ pub fn measure(lab: &Lab, workload: &Workload, progress: impl Fn(&str)) -> Resul
     progress(&format!("Applying {FEW} rules, and {MANY}"));
     let (few, many) = (pair(lab, workload, FEW)?, pair(lab, workload, MANY)?);
 
-    progress(&format!(
-        "Measuring the connection rate, in {ROUNDS} rounds"
-    ));
-    let mut rates = Rates::default();
-    let mut turns = [(few, &mut rates.few), (many, &mut rates.many)];
-    for _ in 0..ROUNDS {
-        for (ends, rates) in &mut turns {
-            rates.push(ends.measure(Measure::Connections, SLICE)?);
-        }
-        // Neither pair always goes first.
-        turns.reverse();
-    }
-    Ok(rates)
+    progress("Measuring the connection rate");
+    let [few, many] = load::connection_rates([&few, &many])?;
+    let thousands = |rates: &Series| rates.rounds.iter().map(|rate| rate / 1e3).collect();
+    Ok(Figure::new("Connection rate", "thousand a second")
+        .with(format!("{FEW} rules"), thousands(&few), None)
+        .with(format!("{MANY} rules"), thousands(&many), None)
+        .ratio("many / few", many.over(&few), Some(AtLeast(0.9))))
 }
 
 /// A client and a server that each have `count` rules, shown to be in force.

@@ -1,4 +1,5 @@
-//! One attempt on one address: TCP, TLS, HTTP/2, a Hello, and the snapshot in answer.
+//! An agent's end of the stream. One attempt on one address is TCP, TLS, HTTP/2, a Hello, and the
+//! snapshot in answer.
 
 use std::error::Error;
 use std::net::SocketAddr;
@@ -11,10 +12,9 @@ use futures::{StreamExt, stream};
 use hyper::Uri;
 use hyper::client::conn::http2::{self, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use rustls::ClientConfig;
-use rustls::pki_types::ServerName;
-use seine_api::protocol::wire::controller_client::ControllerClient;
-use seine_api::protocol::{self, Attachments, Batch, FromAgent, Malformed, wire};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{ClientConfig, RootCertStore};
 use seine_model::policy::View;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
@@ -24,7 +24,8 @@ use tonic::body::Body;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::{Code, Request, Status, Streaming};
 
-use super::Options;
+use super::wire::controller_client::ControllerClient;
+use crate::protocol::{self, Attachments, Batch, FromAgent, Malformed, wire};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
 /// A large snapshot may take long. Other addresses are tried meanwhile.
@@ -91,9 +92,60 @@ impl From<Status> for Failure {
     }
 }
 
+/// The CAs that the controller's certificate may be signed by.
+#[derive(Clone, Debug)]
+pub struct Trust(Arc<ClientConfig>);
+
+impl Trust {
+    /// `None` if `pem` has no usable certificate.
+    pub fn new(pem: &str) -> Option<Self> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten());
+        if roots.is_empty() {
+            return None;
+        }
+        #[expect(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but is what kube uses"
+        )]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let mut config = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .ok()?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        Some(Self(Arc::new(config)))
+    }
+}
+
+/// A ServiceAccount token that is bound to a Pod on the agent's Node.
+#[derive(Clone)]
+pub struct Token(AsciiMetadataValue);
+
+impl Token {
+    pub fn new(text: &str) -> io::Result<Self> {
+        let header = format!("Bearer {}", text.trim());
+        let mut header = AsciiMetadataValue::try_from(header).map_err(io::Error::other)?;
+        header.set_sensitive(true);
+        Ok(Self(header))
+    }
+
+    pub fn read(path: &Path) -> Result<Self, Failure> {
+        let token = fs::read_to_string(path).and_then(|text| Self::new(&text));
+        token.map_err(|cause| Failure::Token {
+            path: path.to_owned(),
+            cause,
+        })
+    }
+}
+
 pub struct Dialer<'a> {
-    pub options: &'a Options<'a>,
-    pub tls: Arc<ClientConfig>,
+    pub node: &'a str,
+    /// The one that Seine is installed in.
+    pub namespace: &'a str,
+    pub trust: Trust,
+    pub token: Token,
 }
 
 pub struct Opened {
@@ -123,23 +175,18 @@ impl Stream {
 
 impl Dialer<'_> {
     pub async fn open(&self, address: SocketAddr, told: Attachments) -> Result<Opened, Failure> {
-        let path = self.options.token_file;
-        let token = bearer(path).map_err(|cause| Failure::Token {
-            path: path.to_owned(),
-            cause,
-        })?;
         let connection = timeout(HANDSHAKE_TIMEOUT, self.connect(address)).await;
         let connection = connection.map_err(|_| Failure::Silent)??;
-        let opened = timeout(SNAPSHOT_TIMEOUT, self.follow(connection, token, told)).await;
+        let opened = timeout(SNAPSHOT_TIMEOUT, self.follow(connection, told)).await;
         opened.map_err(|_| Failure::Silent)?
     }
 
     async fn connect(&self, address: SocketAddr) -> Result<SendRequest<Body>, Failure> {
-        let name = ServerName::try_from(protocol::server_name(self.options.namespace));
+        let name = ServerName::try_from(protocol::server_name(self.namespace));
         let name = name.map_err(|error| Failure::Tls(io::Error::other(error)))?;
         let tcp = TcpStream::connect(address).await;
         let tcp = tcp.and_then(|tcp| tcp.set_nodelay(true).map(|()| tcp));
-        let tls = TlsConnector::from(self.tls.clone())
+        let tls = TlsConnector::from(self.trust.0.clone())
             .connect(name, tcp.map_err(Failure::Connect)?)
             .await
             .map_err(Failure::Tls)?;
@@ -159,20 +206,21 @@ impl Dialer<'_> {
     async fn follow(
         &self,
         connection: SendRequest<Body>,
-        token: AsciiMetadataValue,
         told: Attachments,
     ) -> Result<Opened, Failure> {
         let hello = wire::AgentMessage::from(&FromAgent::Hello {
-            node: self.options.node_name.to_owned(),
+            node: self.node.to_owned(),
             revision: protocol::REVISION,
             attachments: told.clone(),
         });
         let (sender, mut later) = mpsc::channel(1);
         let later = stream::poll_fn(move |context| later.poll_recv(context));
         let mut request = Request::new(stream::iter([hello]).chain(later));
-        request.metadata_mut().insert("authorization", token);
+        request
+            .metadata_mut()
+            .insert("authorization", self.token.0.clone());
 
-        let origin = format!("https://{}", protocol::server_name(self.options.namespace));
+        let origin = format!("https://{}", protocol::server_name(self.namespace));
         let origin = Uri::try_from(origin).map_err(|error| Failure::broken(&error))?;
         let mut requests = connection.clone();
         let service = tower::service_fn(move |request| requests.send_request(request));
@@ -195,12 +243,4 @@ impl Dialer<'_> {
             Batch::Delta(_) => Err(Failure::NoSnapshot),
         }
     }
-}
-
-/// Read for each attempt, because the kubelet replaces the token before it expires.
-fn bearer(path: &Path) -> io::Result<AsciiMetadataValue> {
-    let header = format!("Bearer {}", fs::read_to_string(path)?.trim());
-    let mut header = AsciiMetadataValue::try_from(header).map_err(io::Error::other)?;
-    header.set_sensitive(true);
-    Ok(header)
 }
