@@ -63,7 +63,7 @@ impl Index {
         }
         let relabelled = old.map(|old| &old.labels) != new.as_ref().map(|new| &new.labels);
         let home = inventory.namespaces.get(&name).filter(|_| relabelled);
-        let pods = Vec::from_iter(home.iter().flat_map(|home| &home.pods).copied());
+        let pods = Vec::from_iter(home.iter().flat_map(|home| home.pods.iter()).copied());
         for pod in &pods {
             self.flip(*pod);
         }
@@ -154,7 +154,7 @@ impl Index {
         }
         if old.is_some() != new.is_some() {
             let home = sources.inventory.nodes.get(name);
-            let pods = home.iter().flat_map(|home| &home.pods);
+            let pods = home.iter().flat_map(|home| home.pods.iter());
             for set in pods.flat_map(|pod| sources.sets.of_pod(*pod)) {
                 self.policies.span_changed(set);
             }

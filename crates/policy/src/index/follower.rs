@@ -173,8 +173,8 @@ impl Follower {
 
     /// Changes are tracked from here.
     pub fn snapshot(&mut self, sources: &Sources, peers: &PeerGroups, restricted: bool) -> View {
-        self.policies.sent.clear();
-        self.pods.sent.clear();
+        self.policies.sent = Some(BTreeMap::new());
+        self.pods.sent = Some(BTreeMap::new());
         self.flipped = Some(BTreeSet::new());
         self.sent_restricted = restricted;
 
@@ -199,8 +199,8 @@ impl Follower {
 
     pub fn has_delta(&self, restricted: bool) -> bool {
         restricted != self.sent_restricted
-            || !self.policies.sent.is_empty()
-            || !self.pods.sent.is_empty()
+            || self.policies.has_changes()
+            || self.pods.has_changes()
             || self.flipped.iter().any(|flipped| !flipped.is_empty())
     }
 
@@ -247,8 +247,8 @@ fn shared(seen: &mut HashSet<Groups>, groups: Groups) -> Groups {
 #[derive(Debug)]
 struct Tracked<K, V> {
     now: BTreeMap<K, V>,
-    /// What was last sent, of just the entries that differ from it now.
-    sent: BTreeMap<K, Option<V>>,
+    /// What was last sent, of just the entries that differ from it now. `None` until the snapshot.
+    sent: Option<BTreeMap<K, Option<V>>>,
 }
 
 impl<K: Ord + Copy, V: PartialEq + Clone> Tracked<K, V> {
@@ -261,7 +261,10 @@ impl<K: Ord + Copy, V: PartialEq + Clone> Tracked<K, V> {
             Some(value) => self.now.insert(key, value),
             None => self.now.remove(&key),
         };
-        match self.sent.entry(key) {
+        let Some(sent) = &mut self.sent else {
+            return true;
+        };
+        match sent.entry(key) {
             Entry::Vacant(sent) => {
                 sent.insert(old);
             }
@@ -273,8 +276,16 @@ impl<K: Ord + Copy, V: PartialEq + Clone> Tracked<K, V> {
         true
     }
 
+    fn has_changes(&self) -> bool {
+        self.sent.as_ref().is_some_and(|sent| !sent.is_empty())
+    }
+
     fn take_changes(&mut self) -> BTreeMap<K, Option<V>> {
-        let keys = mem::take(&mut self.sent).into_keys();
+        let keys = self
+            .sent
+            .replace(BTreeMap::new())
+            .unwrap_or_default()
+            .into_keys();
         keys.map(|key| (key, self.now.get(&key).cloned())).collect()
     }
 }
@@ -283,7 +294,7 @@ impl<K, V> Default for Tracked<K, V> {
     fn default() -> Self {
         Self {
             now: BTreeMap::new(),
-            sent: BTreeMap::new(),
+            sent: None,
         }
     }
 }

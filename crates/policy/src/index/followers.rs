@@ -61,7 +61,7 @@ impl Followers {
             let mut follower = Follower::default();
             let home = sources.inventory.nodes.get(node);
             let mut sets = BTreeSet::new();
-            for pod in home.iter().flat_map(|home| &home.pods) {
+            for pod in home.iter().flat_map(|home| home.pods.iter()) {
                 let id = sources.inventory.pods[*pod].object.id;
                 follower.stale_pods.insert(id);
                 sets.extend(sources.sets.of_pod(*pod));

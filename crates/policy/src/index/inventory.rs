@@ -1,6 +1,5 @@
 //! Namespaces, Nodes and Pods, and the Pods that a selector selects.
 
-use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -8,6 +7,7 @@ use seine_model::DualStack;
 use seine_model::policy::{NamedPort, PodId};
 
 use super::definition::PodSet;
+use super::ordered::Ordered;
 use super::table::{HashMap, NamespaceKey, NodeKey, PodKey, Postings, Table, Uses};
 use super::term::{self, Clause, Term};
 use crate::{Labels, Name, Namespace, NamespacedName, Node, Pod};
@@ -29,7 +29,7 @@ pub struct Inventory {
 #[derive(Debug)]
 pub struct Home<T> {
     pub object: Option<T>,
-    pub pods: BTreeSet<PodKey>,
+    pub pods: Ordered<PodKey>,
 }
 
 #[derive(Debug)]
@@ -45,7 +45,7 @@ impl<T> Home<T> {
     fn vacant() -> Self {
         Self {
             object: None,
-            pods: BTreeSet::new(),
+            pods: Ordered::default(),
         }
     }
 
@@ -206,7 +206,7 @@ impl Inventory {
                 }
             }
             if budget.is_some() {
-                return homes.into_iter().flatten().copied().collect();
+                return homes.into_iter().flat_map(Ordered::iter).copied().collect();
             }
         }
         match by_label {

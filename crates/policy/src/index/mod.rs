@@ -16,6 +16,7 @@ mod egresses;
 mod follower;
 mod followers;
 mod inventory;
+mod ordered;
 mod ownership;
 mod peers;
 mod plan;

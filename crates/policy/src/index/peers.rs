@@ -12,7 +12,8 @@ use seine_model::policy::{GroupId, Groups, Member};
 use super::Sources;
 use super::definition::{Definition, PortName};
 use super::inventory::PodRow;
-use super::table::{FollowerKey, PeersKey, PodKey, Postings, SetKey, Table, Uses, flip};
+use super::ordered::Ordered;
+use super::table::{FollowerKey, Links, PeersKey, PodKey, Postings, SetKey, Table, Uses, flip};
 use crate::{NamespacedName, Node, Selector};
 
 #[derive(Debug, Default)]
@@ -20,7 +21,7 @@ pub struct PeerGroups {
     groups: Table<GroupId, PeersKey, Group>,
     holding: Postings<Member, GroupId>,
     // Where a change finds the groups that it concerns.
-    of_set: Postings<SetKey, PeersKey>,
+    of_set: Links<SetKey, PeersKey>,
     of_prefix: Postings<IpNet, PeersKey>,
     of_nodes: BTreeSet<PeersKey>,
     /// Their `listed` must be made anew.
@@ -36,7 +37,7 @@ struct Group {
     set: Option<SetKey>,
     /// The members that come from Nodes or a Service. Those from Pods are not stored by group.
     listed: Box<[Member]>,
-    followers: BTreeSet<FollowerKey>,
+    followers: Ordered<FollowerKey>,
 }
 
 impl PeerGroups {
@@ -66,7 +67,7 @@ impl PeerGroups {
             definition: definition.clone(),
             set,
             listed: list(sources, definition),
-            followers: BTreeSet::new(),
+            followers: Ordered::default(),
         });
         if let Some(set) = set {
             self.of_set.insert(set, key);
@@ -100,7 +101,7 @@ impl PeerGroups {
         }
         self.of_nodes.remove(&key);
         if let Some(set) = group.set {
-            self.of_set.remove(&set, &key);
+            self.of_set.remove(set, key);
             sources.sets.release(set);
         }
     }
@@ -132,7 +133,7 @@ impl PeerGroups {
             return;
         }
         let mut held = BTreeSet::new();
-        for key in sources.sets.of_pod(pod).flat_map(|s| self.of_set.get(&s)) {
+        for key in sources.sets.of_pod(pod).flat_map(|s| self.of_set.get(s)) {
             self.groups[key].members_from(row, |member| {
                 held.insert((key, member));
             });
@@ -181,7 +182,7 @@ impl PeerGroups {
             if !self.holding.remove(&member, &id) {
                 self.holding.insert(member, id);
             }
-            for follower in &self.groups[key].followers {
+            for follower in self.groups[key].followers.iter() {
                 tell(*follower, member, id);
             }
         }

@@ -10,7 +10,7 @@ use super::followers::Followers;
 use super::plan::Plan;
 use super::resolver::Reference;
 use super::sets::Sets;
-use super::table::{HashMap, NodeKey, PolicyKey, Postings, SetKey, Table};
+use super::table::{HashMap, Links, NodeKey, PolicyKey, Postings, SetKey, Table};
 use super::{Sources, Standing};
 use crate::PolicySpec;
 
@@ -18,7 +18,7 @@ use crate::PolicySpec;
 pub struct Policies {
     rows: Table<PolicyName, PolicyKey, Row>,
     ids: HashMap<PolicyId, PolicyKey>,
-    applied_to: Postings<SetKey, PolicyKey>,
+    applied_to: Links<SetKey, PolicyKey>,
     referring_to: Postings<Reference, PolicyKey>,
     /// They need a new plan.
     outdated: BTreeSet<PolicyKey>,
@@ -44,7 +44,7 @@ impl Policies {
     }
 
     pub fn applied_to(&self, set: SetKey) -> impl Iterator<Item = PolicyId> {
-        let policies = self.applied_to.get(&set);
+        let policies = self.applied_to.get(set);
         policies.filter_map(|key| Some(self.rows[key].plan.as_ref()?.id))
     }
 
@@ -90,7 +90,7 @@ impl Policies {
     }
 
     pub fn span_changed(&mut self, set: SetKey) {
-        self.touched.extend(self.applied_to.get(&set));
+        self.touched.extend(self.applied_to.get(set));
     }
 
     /// Makes the outdated plans anew. Returns the policies whose standing may have changed.
@@ -138,7 +138,7 @@ impl Policies {
         }
         for id in plan.applied_to.iter() {
             if let Some(set) = sources.sets.key(*id) {
-                self.applied_to.remove(&set, &key);
+                self.applied_to.remove(set, key);
                 sources.sets.release(set);
             }
         }

@@ -1,13 +1,13 @@
 //! The sets of Pods that are in use, each kept once, and the sets that each Pod is in.
 
-use std::collections::BTreeSet;
 use std::iter;
 
 use seine_model::policy::GroupId;
 
 use super::definition::PodSet;
 use super::inventory::Inventory;
-use super::table::{Key, NodeKey, PodKey, Postings, SetKey, Table};
+use super::ordered::Ordered;
+use super::table::{Key, Links, NodeKey, PodKey, Postings, SetKey, Table};
 use super::term::{self, Clause, Term};
 
 #[derive(Debug, Default)]
@@ -15,7 +15,7 @@ pub struct Sets {
     sets: Table<GroupId, SetKey, Set>,
     /// Each set is under the terms of one of its clauses, so a Pod is matched against few.
     filed: Postings<Term, SetKey>,
-    of_pod: Postings<PodKey, SetKey>,
+    of_pod: Links<PodKey, SetKey>,
 }
 
 #[derive(Debug)]
@@ -23,7 +23,7 @@ struct Set {
     definition: PodSet,
     holders: u32,
     filed_under: Clause,
-    pods: BTreeSet<(NodeKey, PodKey)>,
+    pods: Ordered<(NodeKey, PodKey)>,
 }
 
 /// What became of one Pod's sets.
@@ -49,7 +49,7 @@ impl Sets {
             definition: definition.clone(),
             holders: 0,
             filed_under: Clause::default(),
-            pods: BTreeSet::new(),
+            pods: Ordered::default(),
         });
         let set = &mut self.sets[key];
         set.holders += 1;
@@ -79,14 +79,14 @@ impl Sets {
             for term in &set.filed_under {
                 self.filed.remove(term, &key);
             }
-            for (_, pod) in &set.pods {
-                self.of_pod.remove(pod, &key);
+            for (_, pod) in set.pods.iter() {
+                self.of_pod.remove(*pod, key);
             }
         }
     }
 
     pub fn of_pod(&self, pod: PodKey) -> impl Iterator<Item = SetKey> {
-        self.of_pod.get(&pod)
+        self.of_pod.get(pod)
     }
 
     pub fn pods(&self, set: SetKey) -> impl Iterator<Item = PodKey> {
@@ -94,7 +94,7 @@ impl Sets {
     }
 
     pub fn pods_on(&self, set: SetKey, node: NodeKey) -> impl Iterator<Item = PodKey> {
-        let onwards = self.sets[set].pods.range((node, PodKey::at(0))..);
+        let onwards = self.sets[set].pods.onwards((node, PodKey::at(0)));
         onwards.map_while(move |(on, pod)| (*on == node).then_some(*pod))
     }
 
@@ -105,36 +105,39 @@ impl Sets {
     /// Each once, without visiting every Pod.
     pub fn nodes(&self, set: SetKey) -> impl Iterator<Item = NodeKey> {
         let pods = &self.sets[set].pods;
-        let from = |place| Some(pods.range((NodeKey::at(place), PodKey::at(0))..).next()?.0);
+        let from = |place| Some(pods.onwards((NodeKey::at(place), PodKey::at(0))).next()?.0);
         iter::successors(from(0), move |node| from(node.place() + 1))
     }
 
     /// Call this whenever the Pod or its Namespace has changed.
     pub fn rematch(&mut self, inventory: &Inventory, pod: PodKey) -> Moves {
-        let mut matched = BTreeSet::new();
+        let mut matched = Ordered::default();
         if let Some(namespace) = inventory.namespace_of(pod)
             && !self.filed.is_empty()
         {
             let terms = term::of_namespace(&inventory.pods.name(pod).namespace, &namespace.labels);
             let terms = terms.chain(term::of_pod(&inventory.pods[pod].object));
             let filed = terms.chain([Term::ANY]).flat_map(|t| self.filed.get(&t));
-            matched.extend(filed.filter(|set| inventory.is_in(pod, &self.sets[*set].definition)));
+            matched = filed
+                .filter(|set| inventory.is_in(pod, &self.sets[*set].definition))
+                .collect();
         }
         self.assign(inventory, pod, &matched)
     }
 
     /// Call this before the Pod is removed.
     pub fn forget(&mut self, inventory: &Inventory, pod: PodKey) -> Moves {
-        self.assign(inventory, pod, &BTreeSet::new())
+        self.assign(inventory, pod, &Ordered::default())
     }
 
-    fn assign(&mut self, inventory: &Inventory, pod: PodKey, sets: &BTreeSet<SetKey>) -> Moves {
+    fn assign(&mut self, inventory: &Inventory, pod: PodKey, sets: &Ordered<SetKey>) -> Moves {
         let node = inventory.pods[pod].node;
         let mut moves = Moves::default();
-        let before = BTreeSet::from_iter(self.of_pod(pod));
-        for &set in before.symmetric_difference(sets) {
+        let before = Ordered::from_iter(self.of_pod(pod));
+        let left = before.iter().filter(|set| !sets.contains(set));
+        for &set in left.chain(sets.iter().filter(|set| !before.contains(set))) {
             let was_on = self.is_on(set, node);
-            if self.of_pod.remove(&pod, &set) {
+            if self.of_pod.remove(pod, set) {
                 self.sets[set].pods.remove(&(node, pod));
             } else {
                 self.of_pod.insert(pod, set);

@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
 use std::fmt;
 use std::hash::Hash;
+use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
+
+use super::ordered::Ordered;
 
 /// Hashing is much of the index's work, and this is several times as fast as the standard hasher.
 pub type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
@@ -125,38 +128,20 @@ impl<N: fmt::Debug, K, V: fmt::Debug> fmt::Debug for Table<N, K, V> {
 
 /// A set of values for each key. An empty one takes no room.
 #[derive(Debug)]
-pub struct Postings<K, V>(HashMap<K, Posted<V>>);
-
-/// Most keys have one value, which then needs no allocation.
-#[derive(Debug)]
-enum Posted<V> {
-    One(V),
-    Many(BTreeSet<V>),
-}
+pub struct Postings<K, V>(HashMap<K, Ordered<V>>);
 
 impl<K: Eq + Hash, V: Ord + Clone> Postings<K, V> {
     /// In ascending order.
     pub fn get(&self, key: &K) -> impl Iterator<Item = V> + use<'_, K, V> {
-        let (one, many) = match self.0.get(key) {
-            None => (None, Default::default()),
-            Some(Posted::One(value)) => (Some(value), Default::default()),
-            Some(Posted::Many(values)) => (None, values.iter()),
-        };
-        one.into_iter().chain(many).cloned()
+        self.0.get(key).into_iter().flat_map(Ordered::iter).cloned()
     }
 
     pub fn contains(&self, key: &K, value: &V) -> bool {
-        self.0.get(key).is_some_and(|posted| match posted {
-            Posted::One(only) => only == value,
-            Posted::Many(values) => values.contains(value),
-        })
+        self.0.get(key).is_some_and(|values| values.contains(value))
     }
 
     pub fn count(&self, key: &K) -> usize {
-        self.0.get(key).map_or(0, |posted| match posted {
-            Posted::One(_) => 1,
-            Posted::Many(values) => values.len(),
-        })
+        self.0.get(key).map_or(0, Ordered::len)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -164,25 +149,16 @@ impl<K: Eq + Hash, V: Ord + Clone> Postings<K, V> {
     }
 
     pub fn insert(&mut self, key: K, value: V) {
-        let posted = self.0.entry(key);
-        let posted = posted.or_insert_with(|| Posted::One(value.clone()));
-        match posted {
-            Posted::One(only) if *only == value => {}
-            Posted::One(only) => *posted = Posted::Many([only.clone(), value].into()),
-            Posted::Many(values) => {
-                values.insert(value);
-            }
-        }
+        self.0.entry(key).or_default().insert(value);
     }
 
     /// Whether it was there.
     pub fn remove(&mut self, key: &K, value: &V) -> bool {
-        let (removed, emptied) = match self.0.get_mut(key) {
-            None => (false, false),
-            Some(Posted::One(only)) => (only == value, only == value),
-            Some(Posted::Many(values)) => (values.remove(value), values.is_empty()),
+        let Some(values) = self.0.get_mut(key) else {
+            return false;
         };
-        if emptied {
+        let removed = values.remove(value);
+        if values.is_empty() {
             self.0.remove(key);
         }
         removed
@@ -192,6 +168,42 @@ impl<K: Eq + Hash, V: Ord + Clone> Postings<K, V> {
 impl<K, V> Default for Postings<K, V> {
     fn default() -> Self {
         Self(HashMap::default())
+    }
+}
+
+/// [`Postings`] for the rows of a table, which need no hashing.
+#[derive(Debug)]
+pub struct Links<K, V>(Vec<Ordered<V>>, PhantomData<K>);
+
+impl<K: Key, V: Ord + Copy> Links<K, V> {
+    /// In ascending order.
+    pub fn get(&self, key: K) -> impl Iterator<Item = V> {
+        self.0
+            .get(key.place())
+            .into_iter()
+            .flat_map(Ordered::iter)
+            .copied()
+    }
+
+    pub fn insert(&mut self, key: K, value: V) {
+        if self.0.len() <= key.place() {
+            self.0.resize_with(key.place() + 1, Ordered::default);
+        }
+        self.0[key.place()].insert(value);
+    }
+
+    /// Whether it was there.
+    pub fn remove(&mut self, key: K, value: V) -> bool {
+        let values = self.0.get_mut(key.place());
+        let removed = values.is_some_and(|values| values.remove(&value));
+        while self.0.pop_if(|last| last.is_empty()).is_some() {}
+        removed
+    }
+}
+
+impl<K, V> Default for Links<K, V> {
+    fn default() -> Self {
+        Self(Vec::new(), PhantomData)
     }
 }
 
