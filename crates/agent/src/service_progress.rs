@@ -209,7 +209,7 @@ mod tests {
     #[test]
     fn rows_that_change_faster_than_they_are_written_are_no_more_than_two_rounds_behind() {
         let mut bed = Bed::new();
-        let ports = 1..=1000;
+        let ports = 1..=8000;
         ports.clone().for_each(|port| drop(bed.want(port)));
         bed.reconciler.mark_in_sync(Kind::Service);
         let (request, mut receipt) = request(ports.clone().map(frontend).collect());
@@ -246,7 +246,7 @@ mod tests {
         bed.host.row = None;
         assert!(bed.settles());
 
-        (2..400).for_each(|port| drop(bed.want(port)));
+        (2..3200).for_each(|port| drop(bed.want(port)));
         assert!(!bed.settles() && bed.settles());
     }
 }

@@ -9,8 +9,6 @@ use std::time::{Duration, Instant};
 
 use crate::{DesiredState, Failure, Kind, RowKey, Update, WriteError, Writer};
 
-/// Rows of one kind in one pass, so that a Pod never waits for thousands of Services.
-const BATCH: usize = 256;
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
 
@@ -96,15 +94,24 @@ struct Backlog {
     tried_through: Option<Instant>,
 }
 
+/// How many rows of a kind one pass takes, so that a Pod never waits for all of a large backlog.
+fn batch_size(kind: Kind) -> usize {
+    match kind {
+        // Each batch costs the host an `nft` process and a walk of the conntrack table.
+        Kind::Service => 2048,
+        _ => 256,
+    }
+}
+
 impl Backlog {
-    fn next_batch(&mut self, now: Instant) -> BTreeSet<RowKey> {
+    fn next_batch(&mut self, size: usize, now: Instant) -> BTreeSet<RowKey> {
         let from = self.resume.unwrap_or(RowKey::Node);
         let mut in_turn = self
             .queued
             .range(from..)
             .chain(self.queued.range(..from))
             .copied();
-        let mut batch: BTreeSet<_> = in_turn.by_ref().take(BATCH).collect();
+        let mut batch: BTreeSet<_> = in_turn.by_ref().take(size).collect();
         self.resume = in_turn.next();
         match self.resume {
             None => (self.round_began, self.tried_through) = (None, Some(now)),
@@ -114,7 +121,7 @@ impl Backlog {
         for row in &batch {
             self.queued.remove(row);
         }
-        batch.extend(self.retries(now).take(BATCH));
+        batch.extend(self.retries(now).take(size));
         batch
     }
 
@@ -337,7 +344,7 @@ impl Reconciler {
             self.apply([writers.host, writers.datapath], rows, &mut errors);
             batch.extend(errors.keys());
         } else {
-            batch = self.backlog_mut(kind).next_batch(now);
+            batch = self.backlog_mut(kind).next_batch(batch_size(kind), now);
             // Removals go first: they free the addresses and the room that the others may need.
             let (kept, removed) = batch.iter().partition(|row| self.state.contains(row));
             if kind == Kind::Service {

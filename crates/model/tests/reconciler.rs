@@ -423,7 +423,7 @@ fn a_failed_row_backs_off_and_holds_up_no_other() {
 #[test]
 fn a_pod_does_not_wait_for_a_backlog_of_services() {
     let mut bed = Bed::running();
-    (1..=2000).for_each(|port| bed.reconciler.update(service(port, Some(1))));
+    (1..=6000).for_each(|port| bed.reconciler.update(service(port, Some(1))));
     bed.pass();
     bed.reconciler.update(pod(1, Some(2)));
     assert_eq!(bed.pass()[1], ("datapath", pod(1, None).key()));
@@ -435,7 +435,7 @@ fn a_row_that_keeps_changing_does_not_starve_the_others() {
     let mut bed = Bed::running();
     bed.reconciler.update(service(60_000, Some(1)));
     for target in 1..=4 {
-        (1..=300).for_each(|port| bed.reconciler.update(service(port, Some(target))));
+        (1..=2400).for_each(|port| bed.reconciler.update(service(port, Some(target))));
         bed.pass();
     }
     assert!(bed.datapath.rows.contains(&service(60_000, None).key()));
