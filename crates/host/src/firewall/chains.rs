@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use seine_model::NodeNetwork;
 use seine_model::wiring::{EGRESS_REPLY_MARK, FROM_NODE_MARK, UNJUDGED_MARK};
-use seine_model::{Family, NodeNetwork};
 
-use super::words::{TUNNEL_COUNTER, UNJUDGED_COUNTER, Words, words};
-use super::{egress_chains, egress_sets, nat_chains, source_ports, tunnel_mtu};
+use super::words::{UNJUDGED_COUNTER, Words, words};
+use super::{egress_chains, nat_chains, source_ports, tunnel_chains};
 
 pub const MASQUERADE: &str = "node_source";
+const MARKED: &str = "marked_forward";
+const OWN_MARKS: u32 = FROM_NODE_MARK | UNJUDGED_MARK | EGRESS_REPLY_MARK;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chain {
@@ -31,45 +33,20 @@ impl Chain {
     }
 }
 
-/// A chain with no rules is left out, because even an empty hook costs every packet something.
+/// Each hook and each rule costs every packet something. So a chain with no rules is left out, and
+/// what concerns few packets is in a chain that only those jump to.
 /// `own` has the Node's addresses, if not all that are local are its own.
 pub fn chains(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>) -> Vec<Chain> {
     let gateway = format!("\"{}\"", node.gateway);
-    let (mut tunnel_in, mut tunnel_out, mut guard) = (Vec::new(), Vec::new(), Vec::new());
-    if let Some(tunnel) = node.tunnel {
-        let port = format!("udp dport {}", tunnel.port);
-        let drop = format!("counter name \"{TUNNEL_COUNTER}\" drop");
-        // A real tunnel packet is not tracked, so it is never translated.
-        let mut forbid = |target: &str| {
-            let ways = [format!("iifname {gateway}"), "ct status dnat".to_owned()];
-            guard.extend(ways.map(|way| format!("{port} {way} {target} {drop}")));
-        };
-        for address in node.transport.addresses.iter() {
-            let ip = words(Family::of(address)).header;
-            tunnel_in.push(format!(
-                "{port} {ip} daddr {address} iifname != {gateway} notrack"
-            ));
-            tunnel_out.push(format!("{port} {ip} saddr {address} notrack"));
-            forbid(&format!("{ip} daddr {address}"));
-        }
-        for Words {
-            header: ip,
-            peer_nodes,
-            egress_ips,
-            ..
-        } in Family::ALL.map(words)
-        {
-            forbid(&format!("{ip} daddr @{peer_nodes}"));
-            if node.egress.is_some() {
-                let to_egress = format!("{ip} daddr @{egress_ips}");
-                tunnel_in.push(format!("{port} {to_egress} iifname != {gateway} notrack"));
-                // To an address of its own, the kernel may send from that address.
-                tunnel_out.push(format!("{port} {to_egress} notrack"));
-                forbid(&to_egress);
-            }
-        }
-        guard.extend(tunnel_mtu::rules(node));
-    }
+    let (tunnel, egress) = (
+        tunnel_chains::Calls::of(node),
+        egress_chains::Calls::of(node, &gateway),
+    );
+    let early = Vec::from_iter(tunnel.untrack.into_iter().chain(egress.zone));
+    let mut tracked = nat_chains::shortcuts(node, &gateway);
+    tracked.extend(egress.shield);
+    tracked.extend(nat_chains::guard_incoming(node, &gateway));
+
     // These stay when no range is left to kube-proxy, as the datapath learns of that after us.
     let unjudged = format!("meta mark & {UNJUDGED_MARK:#x} != 0 iifname {gateway}");
     let drop_unjudged = format!("counter name \"{UNJUDGED_COUNTER}\" drop");
@@ -79,7 +56,7 @@ pub fn chains(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>) -> Vec<Chain> 
             !bits
         )
     };
-    let mut forward = vec![
+    let marked = vec![
         format!("{unjudged} oifname != {gateway} {drop_unjudged}"),
         clear(
             FROM_NODE_MARK | EGRESS_REPLY_MARK,
@@ -90,25 +67,18 @@ pub fn chains(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>) -> Vec<Chain> 
             format!("iifname != {gateway} oifname {gateway}"),
         ),
     ];
+    let mut forward = Vec::from_iter(tunnel.guard.clone());
+    forward.push(format!("meta mark & {OWN_MARKS:#x} != 0 jump {MARKED}"));
     forward
         .extend(nat_chains::steered(node).map(|family| nat_chains::clamp(node, family, "daddr")));
-    if node.egress.is_some() {
-        // Conntrack can outlive the datapath's entry, which must not take a late reply for a request.
-        forward.push(format!(
-            "oifname {gateway} ct direction reply ct original zone {} meta mark set meta mark | {EGRESS_REPLY_MARK:#x}",
-            egress_sets::zones()
-        ));
-    }
-    let mut input = vec![format!("{unjudged} {drop_unjudged}")];
+    forward.extend(egress.mark_reply);
+
+    let mut input = Vec::from_iter(tunnel.guard.into_iter().chain(tunnel.keep_mtu));
+    input.push(format!("{unjudged} {drop_unjudged}"));
     input.extend(nat_chains::guard_input(node));
     let chains = [
-        (
-            "tunnel_in",
-            "filter hook prerouting priority -300",
-            tunnel_in,
-        ),
-        ("tunnel_out", "filter hook output priority -300", tunnel_out),
-        ("tunnel_guard", "filter hook prerouting priority -90", guard),
+        ("early_in", "filter hook prerouting priority -300", early),
+        ("guard_in", "filter hook prerouting priority -190", tracked),
         (
             "source_nat",
             "nat hook postrouting priority 100",
@@ -125,7 +95,11 @@ pub fn chains(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>) -> Vec<Chain> 
     let chains = chains.map(|(name, hook, rules)| Chain::base(name, hook, rules));
     let chains = chains
         .into_iter()
-        .chain([Chain::regular(MASQUERADE, masquerade(node))])
+        .chain([
+            Chain::regular(MARKED, marked),
+            Chain::regular(MASQUERADE, masquerade(node)),
+        ])
+        .chain(tunnel_chains::chains(node, &gateway))
         .chain(nat_chains::chains(node, own, &gateway))
         .chain(egress_chains::chains(node, &gateway));
     chains.filter(|c| !c.rules.is_empty()).collect()
@@ -140,7 +114,7 @@ fn mark_own_packets(node: &NodeNetwork) -> Vec<String> {
     });
     let aliases = nat_chains::steered(node).map(words);
     let aliases = aliases.map(|words| format!("{} daddr {}", words.header, words.aliases));
-    let others = !(FROM_NODE_MARK | UNJUDGED_MARK | EGRESS_REPLY_MARK);
+    let others = !OWN_MARKS;
     let rules = pods.chain(aliases).flat_map(|to| {
         [
             format!("{to} meta mark set meta mark & {others:#x}"),
@@ -224,11 +198,11 @@ mod tests {
         assert_eq!(
             Vec::from_iter(hooked.map(|chain| chain.name)),
             [
+                "guard_in",
                 "source_nat",
                 "mark_output",
                 "mark_forward",
                 "mark_input",
-                "gateway_in",
                 "steer_in",
                 "steer_out"
             ]
@@ -241,12 +215,13 @@ mod tests {
             fully_random_ports: true,
         };
         let chains = chains(&node(true, Some(random)), None);
+        let rules = |name| &chains.iter().find(|it| it.name == name).unwrap().rules[..];
         assert_eq!(
-            chains[1].rules,
+            rules("tunnel_out"),
             ["udp dport 4789 ip saddr 198.18.0.11 notrack"]
         );
         assert_eq!(
-            chains[3].rules[1],
+            rules("source_nat")[1],
             "ip6 saddr fd5e:1::/64 oifname != \"gw\" ip6 daddr != fd5e:1::/64 \
              ip6 daddr != @peer_cidrs_v6 goto node_source"
         );

@@ -20,6 +20,7 @@ mod program;
 mod script;
 mod source_ports;
 mod table;
+mod tunnel_chains;
 mod tunnel_mtu;
 mod watch;
 mod words;

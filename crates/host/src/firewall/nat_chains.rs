@@ -30,11 +30,6 @@ pub fn chains(node: &NodeNetwork, own: Option<&BTreeSet<IpAddr>>, gateway: &str)
     );
     vec![
         Chain::base(
-            "gateway_in",
-            "filter hook prerouting priority -150",
-            guard_incoming(node, gateway),
-        ),
-        Chain::base(
             "alias_guard",
             "filter hook output priority -150",
             steered(node).map(guard_internal).collect(),
@@ -73,7 +68,36 @@ fn guard_internal(family: Family) -> String {
     format!("{ip} daddr {internal} ct state != related {drop}")
 }
 
-fn guard_incoming(node: &NodeNetwork, gateway: &str) -> Vec<String> {
+/// Accept at once the packets of established connections that no rule of [`guard_incoming`] is for.
+pub fn shortcuts(node: &NodeNetwork, gateway: &str) -> Vec<String> {
+    let mut rules = Vec::new();
+    for family in families(node) {
+        let Words {
+            header: ip,
+            aliases,
+            ..
+        } = words(family);
+        let ordinary = |end| {
+            let not_internal = format!("{ip} {end} != {}", internal_range(family));
+            match family {
+                Family::V4 => format!("{not_internal} ip {end} != {LOOPBACK}"),
+                Family::V6 => not_internal,
+            }
+        };
+        let (from, to) = (ordinary("saddr"), ordinary("daddr"));
+        rules.push(format!("{from} {to} ct state established accept"));
+        if node.proxy_all {
+            let answer = format!("{ip} saddr {aliases} {to} iifname {gateway}");
+            rules.push(format!(
+                "{answer} ct state established tcp flags & syn == 0 accept"
+            ));
+        }
+    }
+    rules
+}
+
+/// For prerouting, after connection tracking and before translation.
+pub fn guard_incoming(node: &NodeNetwork, gateway: &str) -> Vec<String> {
     let mut rules = Vec::new();
     if node.pod_cidrs.get(Family::V4).is_some() {
         // A reply to a loopback client is still for the gateway's address here.

@@ -7,7 +7,7 @@ use seine_model::{Family, NodeNetwork};
 
 use super::words::{TOO_BIG_COUNTER, words};
 
-/// For prerouting, after translation. The kernel fragments an IPv4 tunnel's packets, but drops an IPv6
+/// For input, after translation. The kernel fragments an IPv4 tunnel's packets, but drops an IPv6
 /// one's, so there the datagram is given up. An error about a third host, from a Node that is its
 /// router, is let in.
 pub fn rules(node: &NodeNetwork) -> Vec<String> {
@@ -17,7 +17,7 @@ pub fn rules(node: &NodeNetwork) -> Vec<String> {
         rules.extend(["daddr", "saddr"].map(|end| {
             format!(
                 "icmpv6 type packet-too-big ip6 saddr @{set} ct original ip6 {end} @{set} \
-                 fib daddr type local counter name \"{TOO_BIG_COUNTER}\" drop"
+                 counter name \"{TOO_BIG_COUNTER}\" drop"
             )
         }));
     }

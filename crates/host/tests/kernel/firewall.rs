@@ -156,7 +156,7 @@ fn a_damaged_table_is_rebuilt_with_its_peers_by_the_node_row_alone() {
         &format!("nft delete rule inet seine source_nat handle {handle}"),
         &format!("nft replace rule inet seine source_nat handle {handle} accept"),
         "nft insert rule inet seine source_nat accept",
-        "nft 'add chain inet seine tunnel_in { policy drop; }'",
+        "nft 'add chain inet seine early_in { policy drop; }'",
         "nft 'add chain inet seine extra { type filter hook input priority 0; policy drop; }'",
         "nft 'add table inet seine { flags dormant; }'",
         "nft 'flush table inet seine; delete set inet seine peer_nodes_v4'",
