@@ -169,6 +169,14 @@ __verified_alone int send_in_envelope(struct __sk_buff *skb, const struct packet
 	return bpf_redirect_neigh(fast->ifindex, &next, sizeof(next), 0);
 }
 
+/* A test that is cheap enough for all that the Node receives. */
+static __always_inline bool may_be_envelope(const struct __sk_buff *skb)
+{
+	const __u8 *protocol = (void *)(long)skb->data + ETH_HLEN + offsetof(struct iphdr, protocol);
+
+	return protocol + 1 > (const __u8 *)(long)skb->data_end || *protocol == IPPROTO_UDP;
+}
+
 /* Returns the inner ethertype and sets `sender`, or returns 0 if the packet is not ours to strip.
  * `bpf_skb_adjust_room` would leave a GSO packet marked as a tunnel's.
  */

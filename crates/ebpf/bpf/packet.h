@@ -107,6 +107,27 @@ static __always_inline bool check_length(__u64 *length, const __u32 room)
 	return true;
 }
 
+/* As `bpf_skb_load_bytes`, for whole words, and without the call where the packet's first buffer has them. */
+static __always_inline long load_header(struct __sk_buff *skb, __u64 offset, void *to, const __u32 size)
+{
+	const void *start = (void *)(long)skb->data, *end = (void *)(long)skb->data_end;
+	const __u32 *from;
+
+	barrier_var(offset);
+	if (offset > 0xff)
+		return bpf_skb_load_bytes(skb, offset, to, size);
+	from = start + offset;
+	if ((const void *)from + size > end)
+		return bpf_skb_load_bytes(skb, offset, to, size);
+	barrier();
+#pragma unroll
+	for (int i = 0; i < size / sizeof(*from); i++)
+		((__u32 *)to)[i] = from[i];
+	/* The caller reads them as another type. */
+	barrier();
+	return 0;
+}
+
 static __always_inline bool has_ports(__u8 protocol)
 {
 	return protocol == IPPROTO_TCP || protocol == IPPROTO_UDP || protocol == IPPROTO_SCTP;
@@ -151,7 +172,7 @@ static __always_inline int parse_ipv4(struct __sk_buff *skb, struct packet *p, _
 	struct iphdr ip;
 	__u32 fragment, end;
 
-	if (bpf_skb_load_bytes(skb, l3, &ip, sizeof(ip)) || ip.version != 4 || ip.ihl < 5)
+	if (load_header(skb, l3, &ip, sizeof(ip)) || ip.version != 4 || ip.ihl < 5)
 		return DROP_MALFORMED;
 	p->flow.src = from_ipv4(ip.saddr);
 	p->flow.dst = from_ipv4(ip.daddr);
@@ -184,7 +205,7 @@ static __always_inline int parse_ipv6(struct __sk_buff *skb, struct packet *p, _
 	__u32 end;
 	__u8 next;
 
-	if (bpf_skb_load_bytes(skb, l3, &ip, sizeof(ip)) || ip.version != 6)
+	if (load_header(skb, l3, &ip, sizeof(ip)) || ip.version != 6)
 		return DROP_MALFORMED;
 	__builtin_memcpy(&p->flow.src, &ip.saddr, sizeof(struct addr));
 	__builtin_memcpy(&p->flow.dst, &ip.daddr, sizeof(struct addr));
@@ -255,7 +276,7 @@ __verified_alone int parse_flow(struct __sk_buff *skb, struct packet *p, __u32 l
 	union {
 		struct icmp_header icmp;
 		__be16 ports[2];
-	} l4;
+	} __attribute__((aligned(4))) l4;
 	int reason;
 
 	if (!p)
@@ -269,7 +290,7 @@ __verified_alone int parse_flow(struct __sk_buff *skb, struct packet *p, __u32 l
 	}
 	if (!has_ports(p->flow.protocol) && p->flow.protocol != (ipv6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP))
 		return 0;
-	if (p->l4_length < sizeof(l4) || bpf_skb_load_bytes(skb, p->l4, &l4, sizeof(l4)))
+	if (p->l4_length < sizeof(l4) || load_header(skb, p->l4, &l4, sizeof(l4)))
 		return DROP_MALFORMED;
 	if (has_ports(p->flow.protocol)) {
 		p->flow.sport = l4.ports[0];
@@ -315,7 +336,7 @@ static __always_inline int parse_tcp(struct __sk_buff *skb, struct packet *p)
 	struct tcp_header tcp;
 	__u32 length;
 
-	if (bpf_skb_load_bytes(skb, p->l4, &tcp, sizeof(tcp)))
+	if (load_header(skb, p->l4, &tcp, sizeof(tcp)))
 		return DROP_MALFORMED;
 	length = (tcp.words >> 4) * 4;
 	if (length < sizeof(tcp) || length > p->l4_length)

@@ -13,8 +13,15 @@
 
 static __always_inline __u32 address_change(const struct flow *from, const struct flow *to)
 {
-	return bpf_csum_diff((__be32 *)&from->src, 2 * sizeof(struct addr), (__be32 *)&to->src,
-			     2 * sizeof(struct addr), 0);
+	__u64 sum;
+
+	if (is_ipv6(&to->src))
+		return bpf_csum_diff((__be32 *)&from->src, 2 * sizeof(struct addr), (__be32 *)&to->src,
+				     2 * sizeof(struct addr), 0);
+	/* The same in ones' complement, without the call. */
+	sum = (__u64)~from->src.word[3] + ~from->dst.word[3] + to->src.word[3] + to->dst.word[3];
+	sum = (sum & 0xffffffff) + (sum >> 32);
+	return sum + (sum >> 32);
 }
 
 /* `ipv6_flags` are for the store, as IPv6 has no header checksum to cancel the change. */

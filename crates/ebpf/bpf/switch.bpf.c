@@ -150,6 +150,9 @@ int from_tunnel(struct __sk_buff *skb)
 SEC("tc")
 int from_transport(struct __sk_buff *skb)
 {
+	if (!may_be_envelope(skb))
+		return TC_ACT_UNSPEC;
+
 	struct packet p = { .flow.link = LINK_TUNNEL };
 	struct hop hop = {};
 	__u32 ethertype = read_envelope(skb, &hop.node);

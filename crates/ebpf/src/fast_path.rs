@@ -23,7 +23,7 @@ impl FastPath {
     }
 
     pub fn write(&self, network: &NodeNetwork, programs: &Programs) -> Result<(), Error> {
-        let (old, new) = (self.installed()?, self.wanted(network));
+        let (old, new) = (self.installed()?, self.wanted(network)?);
         // First, while the map still says where the program is.
         if old.ifindex != 0 && old.ifindex != new.ifindex {
             programs.detach(Role::Transport, old.ifindex);
@@ -40,9 +40,10 @@ impl FastPath {
     }
 
     pub fn is_right(&self, network: &NodeNetwork, programs: &Programs) -> bool {
-        let wanted = self.wanted(network);
-        self.installed()
-            .is_ok_and(|installed| installed.bytes() == wanted.bytes())
+        let (Ok(installed), Ok(wanted)) = (self.installed(), self.wanted(network)) else {
+            return false;
+        };
+        installed.bytes() == wanted.bytes()
             && transport(network, &wanted)
                 .is_none_or(|link| programs.is_attached(Role::Transport, &link))
     }
@@ -51,26 +52,29 @@ impl FastPath {
         Ok(self.settings.get(&0)?.unwrap_or_default())
     }
 
-    fn wanted(&self, network: &NodeNetwork) -> types::fast_path {
-        let usable = || {
-            let tunnel = network
-                .tunnel
-                .filter(|it| self.is_allowed && !it.checksum)?;
-            network.transport.addresses.get(Family::V4)?;
-            let kind: u32 = match tunnel.kind {
-                // The network identifier is valid.
-                TunnelKind::Vxlan => 0x0800_0000,
-                // There are no options, and an Ethernet frame follows.
-                TunnelKind::Geneve => 0x0000_6558,
-            };
-            Some(types::fast_path {
-                ifindex: ethernet_index(&network.transport.interface.to_string())?,
+    fn wanted(&self, network: &NodeNetwork) -> Result<types::fast_path, Error> {
+        let has_ipv4 = network.transport.addresses.get(Family::V4).is_some();
+        let tunnel = network
+            .tunnel
+            .filter(|it| self.is_allowed && has_ipv4 && !it.checksum);
+        let Some(tunnel) = tunnel else {
+            return Ok(Default::default());
+        };
+        let kind: u32 = match tunnel.kind {
+            // The network identifier is valid.
+            TunnelKind::Vxlan => 0x0800_0000,
+            // There are no options, and an Ethernet frame follows.
+            TunnelKind::Geneve => 0x0000_6558,
+        };
+        let ifindex = ethernet_index(network.transport.interface.to_string())?;
+        Ok(
+            ifindex.map_or_else(Default::default, |ifindex| types::fast_path {
+                ifindex,
                 kind: kind.to_be(),
                 port: tunnel.port.to_be(),
                 zero: [0; 2],
-            })
-        };
-        usable().unwrap_or_default()
+            }),
+        )
     }
 }
 
@@ -82,9 +86,13 @@ fn transport(network: &NodeNetwork, settings: &types::fast_path) -> Option<Link>
 }
 
 /// `None` for another kind of link, such as WireGuard's, whose packets have no Ethernet header.
-fn ethernet_index(name: &str) -> Option<u32> {
-    let named = getifaddrs().ok()?.filter(|it| it.interface_name == name);
+fn ethernet_index(link: String) -> Result<Option<u32>, Error> {
+    let all = match getifaddrs() {
+        Ok(all) => all,
+        Err(source) => return Err(Error::Link { link, source }),
+    };
+    let named = all.filter(|it| it.interface_name == link);
     let mut links = named.filter_map(|it| it.address?.as_link_addr().copied());
-    let link = links.find(|link| link.hatype() == ARPHRD_ETHER)?;
-    link.ifindex().try_into().ok()
+    let found = links.find(|found| found.hatype() == ARPHRD_ETHER);
+    Ok(found.and_then(|found| found.ifindex().try_into().ok()))
 }

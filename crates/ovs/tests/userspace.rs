@@ -18,6 +18,7 @@ const OVS: Backend = common::backend(&[
     Difference::LooseHeaders,
     Difference::NoTooBig,
     Difference::NoEviction,
+    Difference::EndedHoldPorts,
     Difference::TracksFewIcmpMessages,
     Difference::SctpChunksUnread,
     Difference::SctpAlwaysJudged,

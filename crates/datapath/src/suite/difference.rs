@@ -22,6 +22,8 @@ pub enum Difference {
     NoTooBig,
     /// A connection keeps its place until it times out, and counts until a later sweep.
     NoEviction,
+    /// A connection that has ended may keep a new one from having its source port.
+    EndedHoldPorts,
     /// It tracks no ICMP but requests with the code zero. Nothing comes back for any other, not even
     /// another Node's Reject.
     TracksFewIcmpMessages,

@@ -7,11 +7,12 @@ use std::os::fd::AsRawFd;
 use std::process::Command;
 
 use nix::libc;
+use nix::sys::socket::{setsockopt, sockopt};
 use seine_datapath::DropReason;
 use seine_datapath::suite::Backend;
-use seine_datapath::suite::bed::packet::{Packet, noise};
+use seine_datapath::suite::bed::packet::{ACK, Packet, SYN, noise};
 use seine_datapath::suite::bed::{
-    Bed, Namespace, Node, Plan, Server, Stack, families, repeat_during,
+    Bed, Namespace, Node, Plan, Server, Stack, families, read_datagram, repeat_during,
 };
 use seine_ebpf::Options;
 use seine_model::wiring::{GATEWAY_MAC, TUNNEL, TUNNEL_VNI};
@@ -34,6 +35,9 @@ const MIXED: Backend = Backend {
     ..EBPF
 };
 const ROUNDS: u64 = 50;
+const NO_ECN: i32 = 0;
+const ECT_1: i32 = 1;
+const CONGESTED: i32 = 3;
 
 fn output(host: &Namespace, command: &str) -> String {
     let mut words = command.split(' ');
@@ -203,7 +207,7 @@ fn bulk_and_forwarded_traffic_passes_with_any_offloads() {
 }
 
 /// Sends `packet` through the tunnel as a Node would, with no checksum on the outside.
-fn tunnel(from: &Stack, to: IpAddr, packet: &Packet) {
+fn tunnel(from: &Stack, to: IpAddr, ecn: i32, packet: &Packet) {
     let kind = Plan::default().tunnel_kind;
     let socket: UdpSocket = from.udp((to, kind.default_port()).into());
     let (fd, on) = (socket.as_raw_fd(), 1_i32);
@@ -218,6 +222,7 @@ fn tunnel(from: &Stack, to: IpAddr, packet: &Packet) {
         )
     };
     assert_eq!(set, 0);
+    set_ecn(&socket, ecn);
     let first = match kind {
         TunnelKind::Vxlan => [8, 0, 0, 0],
         TunnelKind::Geneve => [0, 0, 0x65, 0x58],
@@ -237,15 +242,99 @@ fn only_the_connections_own_node_is_heard() {
         Packet::udp(from, server.address, text)
     });
 
-    tunnel(&bed.outside, to, &says(b"stranger"));
+    tunnel(&bed.outside, to, NO_ECN, &says(b"stranger"));
     home.assert_drops(&[(DropReason::UnknownTunnelPeer, 1)]);
     let [received, _] = through_device(home);
-    tunnel(&bed.nodes[0], to, &says(b"its Node"));
+    tunnel(&bed.nodes[0], to, NO_ECN, &says(b"its Node"));
     server.receives(b"its Node");
     assert_eq!(through_device(home)[0], received);
 
     home.apply(bed.peer_rows(&bed.nodes[0], None));
-    tunnel(&bed.nodes[0], to, &says(b"departed"));
+    tunnel(&bed.nodes[0], to, NO_ECN, &says(b"departed"));
     home.assert_drops(&[(DropReason::UnknownTunnelPeer, 1)]);
     server.assert_untouched();
+}
+
+fn set_ecn(socket: &UdpSocket, ecn: i32) {
+    setsockopt(socket, sockopt::Ipv4Tos, &ecn).unwrap();
+}
+
+#[test]
+fn the_outer_header_shows_ecn_and_a_congestion_mark_is_not_stripped_away() {
+    let bed = Bed::new(MIXED);
+    let (home, (client, pods)) = (&bed.nodes[0], bed.pods());
+    let server = pods[1].serve(Family::V4);
+    let socket = client.udp(server.address);
+    server.echo(&socket, b"finds the neighbour");
+    bed.nodes[1].nft(&format!(
+        "add table ip watch
+         add chain ip watch in {{ type filter hook prerouting priority -500; }}
+         add rule ip watch in udp dport {} ip ecn != ect1 drop",
+        Plan::default().tunnel_kind.default_port()
+    ));
+    let [_, sent] = through_device(home);
+    set_ecn(&socket, ECT_1);
+    let from = server.echo(&socket, b"capable");
+    assert_eq!(through_device(home)[1], sent);
+
+    // The device drops it, since the inner header cannot carry the mark.
+    for (ecn, text) in [(CONGESTED, b"marked"), (NO_ECN, b"marker")] {
+        let reply = Packet::udp(server.address, from, text);
+        tunnel(&bed.nodes[1], home.address(Family::V4), ecn, &reply);
+    }
+    assert_eq!(read_datagram(&socket).unwrap().0, b"marker");
+}
+
+#[test]
+fn a_segment_after_a_gap_waits_its_turn_in_the_device() {
+    let bed = Bed::new(EBPF);
+    let (client, pods) = bed.pods();
+    let (from, to) = (client.unused(Family::V4), pods[1].unused(Family::V4));
+    let (near, far) = (client.take_over(), pods[1].take_over());
+    let takes_device = |flags, seq| {
+        let [before, _] = through_device(&bed.nodes[1]);
+        let segment = Packet::tcp(from, to, flags, seq, 501);
+        near.send(&segment);
+        assert_eq!(far.receive(), segment);
+        through_device(&bed.nodes[1])[0] > before
+    };
+    assert!(takes_device(SYN, 100));
+    far.send(&Packet::tcp(to, from, SYN | ACK, 500, 101));
+    near.receive();
+    assert!(!takes_device(ACK, 101));
+    assert!(takes_device(ACK, 1101));
+}
+
+#[test]
+fn what_the_route_has_no_room_for_is_left_to_the_device() {
+    let bed = Bed::new(EBPF);
+    let (node, (client, pods)) = (&bed.nodes[0], bed.pods());
+    let peer = bed.nodes[1].address(Family::V4);
+    node.ip(&format!("route add {peer} dev eth0 mtu lock 1000"));
+    let server = pods[1].serve(Family::V4);
+    let socket = client.udp(server.address);
+    server.echo(&socket, b"finds the neighbour");
+    // With its own headers and the tunnel's, the first just fits.
+    for (size, through) in [(922, 0), (923, 1)] {
+        let [_, sent] = through_device(node);
+        server.echo(&socket, &noise(size));
+        assert_eq!(through_device(node)[1] - sent, through);
+    }
+}
+
+#[test]
+fn the_tunnel_works_where_the_program_cannot_be_attached() {
+    let bed = Bed::new(EBPF);
+    let (node, (client, pods)) = (&bed.nodes[0], bed.pods());
+    for command in [
+        "tc filter delete dev eth0 ingress",
+        "tc filter add dev eth0 ingress prio 24080 protocol ip u32 match u8 0 0",
+    ] {
+        output(node, command);
+    }
+    assert_eq!(node.sync(&Kind::ALL), [RowKey::Node]);
+    assert!(!output(node, "tc filter show dev eth0 ingress").contains("from_transport"));
+    let server = pods[1].serve(Family::V4);
+    client.connect(server.address, &server).talk();
+    bed.assert_no_drops();
 }

@@ -204,7 +204,7 @@ fn reshuffle(node: &Node, [good, bad, server]: [&Pod; 3], step: u64) {
 }
 
 /// Opens connections all through `action`. Each allowed one is the marker for a denied one.
-fn probe_during(bed: &Bed, action: impl FnOnce([&Pod; 3]) + Send) {
+fn probe_during(backend: Backend, bed: &Bed, action: impl FnOnce([&Pod; 3]) + Send) {
     let node = &bed.nodes[0];
     let pods = [(); 3].map(|()| node.pod());
     let [good, bad, server] = pods.each_ref();
@@ -219,9 +219,12 @@ fn probe_during(bed: &Bed, action: impl FnOnce([&Pod; 3]) + Send) {
             let from = |pod: &Pod| SocketAddr::new(pod.address(Family::of(dialled.ip())), port);
             bad_wire.send(&datagram(from(bad), dialled));
             good_wire.send(&datagram(from(good), dialled));
-            // Once the ports come round, an entry that has ended may cost a flow its source port.
-            let arrived = far.receive();
-            assert_eq!((arrived.source, arrived.to()), (from(good).ip(), endpoint));
+            let (arrived, mut source) = (far.receive(), from(good));
+            // The ports come round.
+            if backend.has(Difference::EndedHoldPorts) {
+                source.set_port(arrived.from().port());
+            }
+            assert_eq!(arrived, datagram(source, endpoint));
             denied += 1;
         }
     };
@@ -231,7 +234,7 @@ fn probe_during(bed: &Bed, action: impl FnOnce([&Pod; 3]) + Send) {
 
 pub fn no_packet_is_judged_by_half_of_an_update(backend: Backend) {
     let bed = Bed::with(backend, Plan::one_node());
-    probe_during(&bed, |pods| {
+    probe_during(backend, &bed, |pods| {
         (1..backend.times(600) as u64).for_each(|step| reshuffle(&bed.nodes[0], pods, step));
     });
 }
@@ -240,7 +243,7 @@ pub fn policy_holds_over_restarts_and_while_it_is_not_in_sync(backend: Backend) 
     let plan = Plan::one_node();
     let bed = Bed::with(backend, plan);
     let node = &bed.nodes[0];
-    probe_during(&bed, |pods| {
+    probe_during(backend, &bed, |pods| {
         let wanted = node.stop();
         let ignorant = DesiredState {
             policy: Default::default(),
