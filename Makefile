@@ -38,9 +38,9 @@ test: setup
 	cargo build --workspace --all-targets --locked
 	$(MAKE) --jobs=2 run-tests lint-and-sample LINT='CARGO_BUILD_JOBS=1 nice -n 19 cargo'
 
-# Adds the slow end-to-end tests that `test` reports as ignored.
+# Adds the slow end-to-end tests and the benchmarks' trial, which `test` reports as ignored.
 test-all: test
-	$(call with_labs,$(TEST) --test e2e -- --ignored)
+	$(call with_labs,$(TEST) --test e2e --test benchmarks -- --ignored)
 
 # All that `test` runs a sample of on Open vSwitch's userspace datapath.
 test-ovs: setup

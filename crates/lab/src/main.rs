@@ -135,8 +135,12 @@ enum Benchmark {
     },
     /// The time from a write to Realized, and the connection rate under 10,000 rules
     Policy,
-    /// The policy computation for 100,000 Pods, in this process
-    Controller,
+    /// The policy computation for a large cluster, and for a tenth of it, in this process
+    Controller {
+        /// Each has four Pods and three policies
+        #[arg(long, value_name = "N", default_value_t = 25_000, value_parser = value_parser!(u32).range(2500..=1_000_000))]
+        namespaces: u32,
+    },
     /// An idle agent's memory and CPU, and the size of the image
     Footprint,
     /// The gap in a Pod's traffic when the Node that holds its Egress IP is cut
@@ -209,7 +213,9 @@ fn run(command: Command) -> Result<()> {
                 Benchmark::Pods => bench::pods::run(datapath, progress),
                 Benchmark::Policy => bench::policy::run(datapath, progress),
                 Benchmark::Footprint => bench::footprint::run(datapath, progress),
-                Benchmark::Controller => bench::controller::run(progress),
+                Benchmark::Controller { namespaces } => {
+                    bench::controller::run(namespaces, progress)
+                }
                 Benchmark::Fanout { agents } => bench::fanout::run(datapath, agents, progress),
                 Benchmark::Failover { saturate } => {
                     bench::failover::run(datapath, Duration::from_secs(saturate), progress)

@@ -14,7 +14,7 @@ use hyper::client::conn::http2::{self, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::{ClientConfig, NamedGroup, RootCertStore};
 use seine_model::policy::View;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
@@ -108,8 +108,12 @@ impl Trust {
             deprecated,
             reason = "ring lacks post-quantum key exchange, but is what kube uses"
         )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let mut config = ClientConfig::builder_with_provider(provider)
+        let mut provider = rustls::crypto::ring::default_provider();
+        // Given the choice, the controller takes P-384, which costs it a millisecond for each agent.
+        provider
+            .kx_groups
+            .retain(|group| group.name() == NamedGroup::X25519);
+        let mut config = ClientConfig::builder_with_provider(Arc::new(provider))
             .with_safe_default_protocol_versions()
             .ok()?
             .with_root_certificates(roots)

@@ -38,6 +38,11 @@ impl AsRef<Validity> for Authority {
     }
 }
 
+/// Every agent dials at once when the leader changes, and the default, P-384, takes ring many times as long.
+fn generate_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 impl Authority {
     pub fn generate(now: SystemTime, lifetime: Duration) -> Result<Self, Error> {
         let validity = Validity {
@@ -48,7 +53,7 @@ impl Authority {
         let mut params = params(&name, Vec::new(), validity)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        let key = KeyPair::generate()?;
+        let key = generate_key()?;
         // Read back, so that its times are rounded as every other replica will see them.
         Self::parse(
             params.self_signed(&key)?.pem().as_bytes(),
@@ -89,7 +94,7 @@ impl Authority {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
+        let key = generate_key()?;
         Ok(CertifiedKey::from_der(
             vec![params.signed_by(&key, &issuer)?.into()],
             PrivatePkcs8KeyDer::from(key.serialize_der()).into(),

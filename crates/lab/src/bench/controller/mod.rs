@@ -13,7 +13,6 @@ use super::series::Series;
 use super::usage::Process;
 use crate::{Error, Result};
 
-const NAMESPACES: u32 = 25_000;
 const ROUNDS: usize = 5;
 const RELABELLED: u32 = 1000;
 
@@ -27,21 +26,21 @@ struct Round {
     peak_bytes: u64,
 }
 
-pub fn run(progress: impl Fn(&str)) -> Result<Report> {
+pub fn run(namespaces: u32, progress: impl Fn(&str)) -> Result<Report> {
     let at_rest = Process(Pid::this()).resident_bytes()?;
-    let [tenth, full] = [NAMESPACES / 10, NAMESPACES].map(Cluster::of);
+    let [tenth, full] = [namespaces / 10, namespaces].map(Cluster::of);
     let (mut small, mut large) = (Vec::new(), Vec::new());
     for round in 1..=ROUNDS {
         progress(&format!("Round {round} of {ROUNDS}"));
         small.push(compute(tenth)?);
         large.push(compute(full)?);
     }
-    let figure = |title, unit, of: fn(&Round) -> f64, target| {
+    let figure = |title, unit, of: fn(&Round) -> f64, [target, growth]: [_; 2]| {
         let [tenth, all] = [&small, &large].map(|rounds| Series::from_iter(rounds.iter().map(of)));
         Figure::new(title, unit)
             .with("a tenth", tenth.clone(), None)
             .with("all", all.clone(), target)
-            .ratio("growth", all.over(&tenth), Some(AtMost(10.0)))
+            .ratio("growth", all.over(&tenth), growth)
     };
     // A peak never falls, so only the first round's is that cluster's own.
     let [less, more] = [&small, &large]
@@ -51,19 +50,19 @@ pub fn run(progress: impl Fn(&str)) -> Result<Report> {
             "Full computation",
             "s",
             |round| round.computation,
-            Some(AtMost(1.5)),
+            [Some(AtMost(1.5)), Some(AtMost(10.0))],
         ),
         figure(
             "Of that, before the Nodes' views",
             "s",
             |round| round.index,
-            None,
+            [None; 2],
         ),
         figure(
             "One Pod's new label",
             "µs",
             |round| round.label_change * 1e6,
-            None,
+            [None; 2],
         ),
         Figure::new("Peak memory", "MB")
             .with("a tenth", less.clone(), None)

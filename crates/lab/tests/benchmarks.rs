@@ -1,0 +1,26 @@
+//! The benchmarks that start clusters of their own, at a small size. They fail on a wrong packet or
+//! status, and never on a time.
+//!
+//! Needs root, the lab's programs, and `cargo build -p seine -p seine-lab`.
+
+use seine_lab::Result;
+use seine_lab::bench::{self, Report};
+
+#[track_caller]
+fn assert_measured(report: Result<Report>, rows: usize) {
+    let report = serde_json::to_value(report.unwrap()).unwrap();
+    let figures = report["figures"].as_array().unwrap().iter();
+    let measured = figures.flat_map(|figure| figure["measured"].as_array().unwrap());
+    let medians = measured.filter(|row| row["median"].as_f64() > Some(0.0));
+    assert_eq!(medians.count(), rows, "{report:#}");
+}
+
+/// One test, because they take turns with the lab's sites.
+#[test]
+#[ignore = "takes minutes; `make test-all` runs it"]
+fn each_has_a_figure_for_every_size_and_peer() {
+    let progress = |stage: &str| println!("{stage}");
+    assert_measured(bench::pods::run(None, progress), 4);
+    assert_measured(bench::fanout::run(None, 20, progress), 6);
+    assert_measured(bench::services::run(None, 100, progress), 30);
+}
