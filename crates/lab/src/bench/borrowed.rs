@@ -1,11 +1,19 @@
 //! The clusters that a benchmark runs on.
 
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+
+use crate::error::Context;
 use crate::site::{Lock, Site};
 use crate::{Datapath, Error, Lab, Network, Options, Result, start};
 
 /// The clusters started for this run, which are removed when it ends.
 #[derive(Default)]
-pub struct Borrowed(Vec<Site>);
+pub struct Borrowed {
+    sites: Vec<Site>,
+    /// The right to the peers' sites: a name that one process can hold, and no longer than it lives.
+    claim: Option<UnixDatagram>,
+}
 
 impl Borrowed {
     /// The running lab, or else a new one, with Seine on at least this many Nodes. The caller
@@ -44,9 +52,14 @@ impl Borrowed {
 
     /// A new cluster beside the lab. The caller holds the lock.
     pub fn peer(&mut self, options: &Options) -> Result<Lab> {
+        if self.claim.is_none() {
+            let name = SocketAddr::from_abstract_name("seine-lab-peers");
+            let claim = name.and_then(|name| UnixDatagram::bind_addr(&name));
+            self.claim = Some(claim.could_not("start a cluster beside another benchmark's")?);
+        }
         let free = Site::peers()
             .into_iter()
-            .find(|site| !self.0.contains(site));
+            .find(|site| !self.sites.contains(site));
         let site = free.ok_or_else(|| Error::Invalid("no room for another cluster".into()))?;
         // An interrupted run leaves one.
         site.destroy()?;
@@ -66,14 +79,14 @@ impl Borrowed {
 
     fn start(&mut self, site: Site, options: &Options) -> Result<Lab> {
         let lab = start::start(site, options, &|_| ())?;
-        self.0.push(site);
+        self.sites.push(site);
         Ok(lab)
     }
 }
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
-        for site in &self.0 {
+        for site in &self.sites {
             if let Err(error) = Lock::wait().and_then(|_lock| site.destroy()) {
                 eprintln!("{error}; run `seine-lab down`");
             }

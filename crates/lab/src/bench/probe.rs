@@ -10,6 +10,9 @@ use crate::error::Context;
 use crate::workload::Pod;
 use crate::{Error, Result};
 
+/// Shorter than the kernel waits to repeat a SYN.
+pub const FIRST_TRY: Duration = Duration::from_millis(900);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Accepted,
@@ -21,7 +24,7 @@ pub enum Outcome {
 pub fn expect(expected: Outcome, client: &Pod, server: &Pod, port: u16) -> Result<()> {
     let timeout = match expected {
         Outcome::Dropped => Duration::from_millis(100),
-        Outcome::Accepted | Outcome::Rejected => Duration::from_secs(5),
+        Outcome::Accepted | Outcome::Rejected => FIRST_TRY,
     };
     let address = SocketAddr::new(server.addresses[0], port);
     let _listener = server
@@ -47,15 +50,15 @@ pub fn expect(expected: Outcome, client: &Pod, server: &Pod, port: u16) -> Resul
     )))
 }
 
-/// Isolates every Pod of a namespace both ways, but for `port` among them.
-pub fn policy_allowing(port: u16) -> Value {
+/// Isolates the selected Pods both ways, but for `port` within their namespace.
+pub fn policy_allowing(port: u16, selector: Value) -> Value {
     let (pods, ports) = (json!([{"podSelector": {}}]), json!([{"port": port}]));
     json!({
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
         "metadata": {"name": "measured"},
         "spec": {
-            "podSelector": {},
+            "podSelector": selector,
             "ingress": [{"from": pods, "ports": ports}],
             "egress": [{"to": pods, "ports": ports}],
         },

@@ -172,7 +172,6 @@ impl<K, V> Default for Postings<K, V> {
 }
 
 /// [`Postings`] for the rows of a table, which need no hashing.
-#[derive(Debug)]
 pub struct Links<K, V>(Vec<Ordered<V>>, PhantomData<K>);
 
 impl<K: Key, V: Ord + Copy> Links<K, V> {
@@ -195,9 +194,18 @@ impl<K: Key, V: Ord + Copy> Links<K, V> {
     /// Whether it was there.
     pub fn remove(&mut self, key: K, value: V) -> bool {
         let values = self.0.get_mut(key.place());
-        let removed = values.is_some_and(|values| values.remove(&value));
-        while self.0.pop_if(|last| last.is_empty()).is_some() {}
-        removed
+        values.is_some_and(|values| values.remove(&value))
+    }
+}
+
+impl<K, V: Ord + fmt::Debug> fmt::Debug for Links<K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let in_use = self
+            .0
+            .iter()
+            .enumerate()
+            .filter(|(_, values)| !values.is_empty());
+        f.debug_map().entries(in_use).finish()
     }
 }
 

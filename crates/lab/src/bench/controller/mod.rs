@@ -62,7 +62,7 @@ pub fn run(namespaces: u32, progress: impl Fn(&str)) -> Result<Report> {
             "One Pod's new label",
             "µs",
             |round| round.label_change * 1e6,
-            [None; 2],
+            [None, Some(AtMost(1.0))],
         ),
         Figure::new("Peak memory", "MB")
             .with("a tenth", less.clone(), None)

@@ -2,6 +2,8 @@
 
 mod runtime;
 
+use serde_json::json;
+
 use self::runtime::Runtime;
 use super::borrowed::Borrowed;
 use super::load::alternating;
@@ -25,7 +27,12 @@ pub fn run(datapath: Option<Datapath>, progress: impl Fn(&str)) -> Result<Report
         Workload::new(&seine, "bench")?,
         Workload::new(&reference, "bench")?,
     ];
-    workloads[0].create(&probe::policy_allowing(PORT))?;
+    // The last Pod is the client. It is not isolated, so only a new Pod's own rules can deny it.
+    let timed = json!({"key": "number", "operator": "NotIn", "values": [PODS.to_string()]});
+    workloads[0].create(&probe::policy_allowing(
+        PORT,
+        json!({"matchExpressions": [timed]}),
+    ))?;
     let runtimes = [
         Runtime::new(&seine, &workloads[0].namespace, PODS + 1)?,
         Runtime::new(&reference, &workloads[1].namespace, PODS + 1)?,
@@ -40,9 +47,10 @@ pub fn run(datapath: Option<Datapath>, progress: impl Fn(&str)) -> Result<Report
         for side in alternating(number) {
             let (time, pod) = runtimes[side].add(number)?;
             adds[side].push(time.as_secs_f64() * 1e3);
-            probe::expect(Outcome::Accepted, &clients[side], &pod, PORT)?;
-            if side == 0 {
-                probe::expect(Outcome::Dropped, &clients[side], &pod, PORT + 1)?;
+            let other = [Outcome::Dropped, Outcome::Accepted][side];
+            let probes = [(Outcome::Accepted, PORT), (other, PORT + 1)];
+            for (outcome, port) in alternating(number).map(|turn| probes[turn]) {
+                probe::expect(outcome, &clients[side], &pod, port)?;
             }
         }
     }

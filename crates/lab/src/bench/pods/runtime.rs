@@ -33,7 +33,7 @@ impl<'a> Runtime<'a> {
         host.stop("kubelet")?;
         let pod = |number| {
             let pod = json!({
-                "metadata": {"name": name(number)},
+                "metadata": {"name": name(number), "labels": {"number": number.to_string()}},
                 "spec": {"nodeName": NODE.to_string(), "containers": [{"name": "toolbox", "image": TOOLBOX}]},
             });
             (format!("/api/v1/namespaces/{namespace}/pods"), pod)

@@ -12,6 +12,7 @@ use socket2::SockRef;
 
 use super::NODE;
 use crate::api::Session;
+use crate::bench::probe::FIRST_TRY;
 use crate::error::Context;
 use crate::namespace::finish;
 use crate::{Error, Host, Lab, Result};
@@ -32,8 +33,6 @@ const PAIRS: [[Ipv4Addr; 2]; 2] = [
 ];
 /// How many Services must answer for the clock of a cold start to stop.
 const SAMPLE: usize = 100;
-/// Shorter than the kernel waits to repeat a SYN.
-const FIRST_TRY: Duration = Duration::from_millis(900);
 /// kube-proxy's iptables mode takes minutes.
 const LIMIT: Duration = Duration::from_secs(900);
 

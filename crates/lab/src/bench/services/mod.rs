@@ -8,6 +8,8 @@ mod proxy;
 
 use std::net::SocketAddr;
 
+use serde_json::json;
+
 use self::catalog::Catalog;
 use self::figures::{Contest, Samples, Size};
 use self::proxy::Proxy;
@@ -131,7 +133,7 @@ fn connect_microseconds(catalogs: [&Catalog; 2]) -> Result<[Series; 2]> {
             node: NODE,
             app: name,
         });
-        workload.create(&probe::policy_allowing(PORT))?;
+        workload.create(&probe::policy_allowing(PORT, json!({})))?;
         let [client, server] = workload.pods(specs)?;
         probe::expect(Outcome::Dropped, &client, &server, PORT + 1)?;
         let ends = Ends {
