@@ -81,7 +81,7 @@ impl Session {
             let kept = keep(&created).ok_or("it lacks a field");
             kept.could_not(format_args!("use the answer to POST {path}"))
         };
-        let answers = stream::iter(objects).map(|object| create(object));
+        let answers = stream::iter(objects).map(&create);
         self.runtime
             .block_on(answers.buffered(REQUESTS_AT_ONCE).try_collect())
     }

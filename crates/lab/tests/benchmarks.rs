@@ -5,12 +5,18 @@
 
 use seine_lab::Result;
 use seine_lab::bench::{self, Report};
+use serde_json::Value;
+
+fn list(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
 
 #[track_caller]
 fn assert_measured(report: Result<Report>, rows: usize) {
-    let report = serde_json::to_value(report.unwrap()).unwrap();
-    let figures = report["figures"].as_array().unwrap().iter();
-    let measured = figures.flat_map(|figure| figure["measured"].as_array().unwrap());
+    let report =
+        serde_json::to_value(report.expect("the benchmark fails")).expect("a report is JSON");
+    let figures = list(&report["figures"]);
+    let measured = figures.flat_map(|figure| list(&figure["measured"]));
     let medians = measured.filter(|row| row["median"].as_f64() > Some(0.0));
     assert_eq!(medians.count(), rows, "{report:#}");
 }
