@@ -11,7 +11,7 @@ use seine_ovs::daemon::{RunDir, require_module};
 
 use crate::Error;
 
-const BPFFS: &str = "/sys/fs/bpf";
+pub const BPFFS: &str = "/sys/fs/bpf";
 /// Names the datapath that has the Node's links. Like them, it lasts until a reboot.
 const CLAIM: &str = "/run/seine/datapath";
 
@@ -28,6 +28,10 @@ pub async fn open(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error> {
         source,
     })?;
     Ok(datapath)
+}
+
+pub fn is_claimed_by_ovs() -> bool {
+    fs::read_to_string(CLAIM).is_ok_and(|name| name.starts_with("datapath: ovs"))
 }
 
 fn datapath_type(ovs: &OvsConfig) -> DatapathType {

@@ -1,6 +1,7 @@
 //! The Node agent. Each feature turns its inputs into rows of the Node's desired state, and one
 //! loop writes the rows that changed. This file starts them.
 
+pub mod cleanup;
 mod cni;
 mod datapath;
 mod egress;

@@ -21,6 +21,13 @@ pub enum Error {
     },
     #[error("the pinned eBPF map {name} has a layout that this version does not know")]
     Layout { name: String },
+    #[error("cannot list the links")]
+    Links { source: nix::Error },
+    #[error("cannot take the eBPF program off link {link}")]
+    Detach {
+        link: String,
+        source: libbpf_rs::Error,
+    },
     #[error("cannot find link {link}")]
     Link { link: String, source: nix::Error },
     #[error(

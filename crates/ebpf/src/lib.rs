@@ -20,6 +20,7 @@ mod pins;
 mod pods;
 mod policy;
 mod programs;
+mod removal;
 mod services;
 
 #[allow(
@@ -51,6 +52,7 @@ use crate::pins::{Pins, Retiring};
 use crate::pods::Pods;
 use crate::policy::Policies;
 use crate::programs::Programs;
+pub use crate::removal::remove_everything;
 use crate::services::Services;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -16,6 +16,7 @@ use crate::map::{Map, Plain};
 
 /// The version of the layout in `bpf/types.h`.
 pub const FORMAT: u32 = 1;
+pub const FOLDER: &str = "seine";
 
 pub struct Pins {
     folder: PathBuf,
@@ -39,7 +40,7 @@ impl Pins {
             source,
         })?;
 
-        let folder = bpffs.join(format!("seine/v{FORMAT}"));
+        let folder = bpffs.join(format!("{FOLDER}/v{FORMAT}"));
         fs::create_dir_all(&folder).map_err(pin_error(&folder))?;
         Ok(Self { folder })
     }
@@ -91,7 +92,7 @@ impl Retiring {
     }
 }
 
-fn pin_error(path: &Path) -> impl FnOnce(io::Error) -> Error {
+pub fn pin_error(path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |source| Error::Pins {
         path: path.to_owned(),
         source,

@@ -100,6 +100,20 @@ impl Link {
     }
 }
 
+/// The place of a role's program on the link with this index.
+pub fn hook(program: BorrowedFd<'_>, role: Role, index: u32) -> TcHook {
+    let priority = match role {
+        Role::Transport => TRANSPORT_PRIORITY,
+        Role::Pod | Role::Gateway | Role::Tunnel => FILTER_PRIORITY,
+    };
+    *TcHook::new(program)
+        .ifindex(index.cast_signed())
+        .attach_point(TC_INGRESS)
+        .handle(FILTER_HANDLE)
+        .priority(priority)
+        .replace(true)
+}
+
 pub struct Programs {
     skeleton: SwitchSkel<'static>,
     drops: Map<u32, u64>,
@@ -151,16 +165,7 @@ impl Programs {
     }
 
     fn hook(&self, role: Role, index: u32) -> TcHook {
-        let priority = match role {
-            Role::Transport => TRANSPORT_PRIORITY,
-            Role::Pod | Role::Gateway | Role::Tunnel => FILTER_PRIORITY,
-        };
-        *TcHook::new(self.program(role))
-            .ifindex(index.cast_signed())
-            .attach_point(TC_INGRESS)
-            .handle(FILTER_HANDLE)
-            .priority(priority)
-            .replace(true)
+        hook(self.program(role), role, index)
     }
 
     fn program(&self, role: Role) -> BorrowedFd<'_> {

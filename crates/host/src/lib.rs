@@ -23,6 +23,7 @@ mod observer;
 mod own_addresses;
 mod peers;
 mod pod;
+mod removal;
 mod routes;
 mod sysctl;
 mod transport;
@@ -36,6 +37,7 @@ pub use monitor::{Drift, Monitor};
 pub use nat::FoundMapping;
 pub use neighbours::{Answer, Neighbours};
 pub use observer::Observer;
+pub use removal::{attached_pods, remove_everything};
 
 /// The same cases on every run.
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! The `seine` command.
 
+mod cleanup;
 mod get;
 mod ovs;
 
@@ -27,6 +28,8 @@ enum Command {
     Controller(ControllerArgs),
     /// Show what this Node's agent has installed
     Get(get::Args),
+    /// Remove all that Seine put on this Node, once its agent has stopped
+    Cleanup(cleanup::Args),
     /// Run or check Open vSwitch, as its DaemonSet does
     #[command(subcommand)]
     Ovs(ovs::Command),
@@ -117,6 +120,7 @@ fn main() -> ExitCode {
         Command::Agent(args) => agent(args),
         Command::Controller(args) => controller(args),
         Command::Get(args) => get::run(&args),
+        Command::Cleanup(args) => cleanup::run(args),
         Command::Ovs(command) => ovs::run(command),
     };
     match result {

@@ -5,6 +5,7 @@
 mod addresses;
 mod affinity;
 mod api_servers;
+mod cleanup;
 mod cni;
 mod config;
 mod connections;
@@ -65,6 +66,7 @@ fn main() -> anyhow::Result<ExitCode> {
         restart::register,
         switch::register,
         nodes::register,
+        cleanup::register,
     ] {
         register(&mut suite);
     }

@@ -10,8 +10,8 @@ use tracing::{info, warn};
 use super::Error;
 use crate::file::{self, Durability};
 
-const PLUGIN: &str = "seine-cni";
-const CONFIG_NAME: &str = "10-seine.conflist";
+pub const PLUGIN: &str = "seine-cni";
+pub const CONFIG_NAME: &str = "10-seine.conflist";
 
 /// Not 1.1.0, though the plugin speaks it. A runtime would then call STATUS, and kubelet would mark
 /// the Node NotReady while the agent is down or the range is full, which evicts Pods that work.

@@ -21,7 +21,7 @@ use attachments::Attachments;
 use server::Server;
 use store::Store;
 
-pub use install::{install_binary, install_config};
+pub use install::{CONFIG_NAME, PLUGIN, install_binary, install_config};
 
 pub struct Options {
     pub socket: PathBuf,

@@ -103,11 +103,23 @@ impl Forward {
     }
 }
 
-/// A chain that fails does not keep the others from being written.
 pub fn ensure_forward_accepts(
     nftables: &mut Nftables,
     mode: Mode,
     node: &NodeNetwork,
+) -> Result<(), Error> {
+    ensure_all(nftables, mode, Some(node))
+}
+
+pub fn remove_forward_accepts(nftables: &mut Nftables) -> Result<(), Error> {
+    ensure_all(nftables, Mode::Write, None)
+}
+
+/// A chain that fails does not keep the others from being written.
+fn ensure_all(
+    nftables: &mut Nftables,
+    mode: Mode,
+    node: Option<&NodeNetwork>,
 ) -> Result<(), Error> {
     let mut result = Ok(());
     for backend in [Backend::Nft, Backend::Legacy] {
@@ -121,13 +133,16 @@ pub fn ensure_forward_accepts(
 fn ensure(
     nftables: &mut Nftables,
     mode: Mode,
-    node: &NodeNetwork,
+    node: Option<&NodeNetwork>,
     backend: Backend,
     family: Family,
 ) -> Result<(), Error> {
     let found = Forward::read(nftables, backend, family)?;
     let mut missing = Vec::new();
-    if found.drops_by_default && node.pod_cidrs.get(family).is_some() {
+    if let Some(node) = node
+        && found.drops_by_default
+        && node.pod_cidrs.get(family).is_some()
+    {
         missing.extend([Accept::From, Accept::To].map(|rule| rule(node.gateway.clone())));
     }
     let mut surplus = found.accepts;

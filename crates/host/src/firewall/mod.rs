@@ -27,9 +27,9 @@ mod words;
 
 pub use egress_sets::{Entries, Entry, Holding, mark_of_zone};
 pub use egress_table::read_egress;
-pub use forward::ensure_forward_accepts;
+pub use forward::{ensure_forward_accepts, remove_forward_accepts};
 pub use nat_sets::{Change, Element, Elements, Group, MappingOwner, Part, Role, parts};
 pub use nat_table::read_sets;
 pub use nftables::Nftables;
-pub use table::Table;
+pub use table::{Table, delete_table};
 pub use watch::Watch;

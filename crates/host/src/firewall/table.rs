@@ -219,6 +219,12 @@ impl Table {
     }
 }
 
+pub fn delete_table() -> Result<(), Error> {
+    let mut script = Script::default();
+    script.delete_table();
+    commit(&script)
+}
+
 pub(super) fn commit(script: &Script) -> Result<(), Error> {
     program::run("nft", &["-f", "-"], script.text())
 }
