@@ -15,6 +15,9 @@ pub const BPFFS: &str = "/sys/fs/bpf";
 /// Names the datapath that has the Node's links. Like them, it lasts until a reboot.
 const CLAIM: &str = "/run/seine/datapath";
 
+/// All that [`open`] can wait for.
+pub const AWAITED: &str = "Open vSwitch, in this Node's seine-ovs Pod";
+
 pub async fn open(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error> {
     // First, since the reboot that a change of datapath calls for would not help.
     if let DatapathConfig::Ovs(ovs) = &config.datapath {

@@ -14,6 +14,12 @@ pub enum Error {
     Client(#[source] Box<dyn std::error::Error + Send + Sync>),
     #[error("cannot listen on apiPort {port}; is Antrea's agent or another Seine agent running?")]
     Listen { port: u16, source: io::Error },
+    #[error(
+        "Antrea's agent is running on this Node; take the Node out of the antrea-agent DaemonSet first"
+    )]
+    AntreaRuns,
+    #[error("cannot list the Node's sockets")]
+    Sockets(#[source] io::Error),
     #[error("cannot listen on {}", path.display())]
     QuerySocket { path: PathBuf, source: io::Error },
     #[error("cannot read the datapath's events: {0}")]

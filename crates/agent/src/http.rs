@@ -66,7 +66,10 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-pub async fn serve(listener: TcpListener, routes: Routes) -> Infallible {
+pub async fn serve<F: Future<Output = Answer>>(
+    listener: &TcpListener,
+    respond: impl Fn(String) -> F,
+) -> Infallible {
     let mut connections = FuturesUnordered::new();
     loop {
         tokio::select! {
@@ -75,7 +78,7 @@ pub async fn serve(listener: TcpListener, routes: Routes) -> Infallible {
                 Ok((stream, peer)) => {
                     let local = peer.ip().to_canonical().is_loopback();
                     if connections.len() < if local { ALL_CONNECTIONS } else { REMOTE_CONNECTIONS } {
-                        connections.push(answer(stream, |path| routes.respond(path)));
+                        connections.push(answer(stream, &respond));
                     }
                 }
                 Err(error) => {
@@ -103,22 +106,25 @@ pub async fn answer<F: Future<Output = Answer>>(stream: TcpStream, respond: impl
 }
 
 impl Routes {
-    async fn respond(&self, path: String) -> Answer {
+    pub async fn respond(&self, path: String) -> Answer {
         match (path.as_str(), &self.metrics) {
-            ("/livez", _) => text(StatusCode::OK, "ok\n"),
-            ("/readyz", _) => match self.readiness.waiting_for().as_slice() {
-                [] => text(StatusCode::OK, "ok\n"),
-                waits => text(
-                    StatusCode::SERVICE_UNAVAILABLE,
-                    format!("waiting for {}\n", waits.join("; ")),
-                ),
-            },
             ("/metrics", Some(rows)) => match scrape(rows, self).await {
                 Ok(page) => response(StatusCode::OK, metrics::CONTENT_TYPE, page.into()),
                 Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
             },
-            _ => text(StatusCode::NOT_FOUND, "not found\n"),
+            _ => probe(&path, &self.readiness.waiting_for()),
         }
+    }
+}
+
+pub fn probe(path: &str, waiting_for: &[String]) -> Answer {
+    match (path, waiting_for) {
+        ("/livez", _) | ("/readyz", []) => text(StatusCode::OK, "ok\n"),
+        ("/readyz", waits) => text(
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("waiting for {}\n", waits.join("; ")),
+        ),
+        _ => text(StatusCode::NOT_FOUND, "not found\n"),
     }
 }
 

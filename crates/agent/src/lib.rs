@@ -1,6 +1,7 @@
 //! The Node agent. Each feature turns its inputs into rows of the Node's desired state, and one
 //! loop writes the rows that changed. This file starts them.
 
+mod antrea;
 pub mod cleanup;
 mod cni;
 mod datapath;
@@ -88,6 +89,7 @@ async fn serve(
     inbox: Inbox,
     policy: &Arc<policy::Feature>,
 ) -> Result<Infallible, Error> {
+    antrea::require_absent()?;
     let config = &options.config;
     for notice in &config.notices {
         tracing::warn!("{notice}");
@@ -127,7 +129,13 @@ async fn serve(
     let drift = spawn("drift", move || {
         report_drift(monitor, &drift_rows, &links_changed, &addresses_changed)
     })?;
-    let mut datapath = datapath::open(config).await?;
+    let starting =
+        |path: String| std::future::ready(http::probe(&path, &[datapath::AWAITED.into()]));
+    let mut datapath = tokio::select! {
+        biased;
+        opened = datapath::open(config) => opened?,
+        never = http::serve(&listener, starting) => match never {},
+    };
     let lost_rows = rows.clone();
     datapath.on_loss(Box::new(move || lost_rows.resync_all_now()));
     let host = Host::open(datapath.needs())?;
@@ -201,7 +209,7 @@ async fn serve(
         never = proxy => match never {},
         never = ports => match never {},
         never = query::server::serve(queries, policy) => match never {},
-        never = http::serve(listener, routes) => match never {},
+        never = http::serve(&listener, |path| routes.respond(path)) => match never {},
     }
 }
 

@@ -1,5 +1,6 @@
 //! The network outlives the agent, and a new agent takes it over without a lost packet.
 
+use std::os::unix::net::UnixListener;
 use std::{fs, thread};
 
 use anyhow::{Result, ensure};
@@ -23,6 +24,9 @@ pub fn register(suite: &mut Suite) {
         &[Dual],
         a_new_agent_prunes_only_once_it_has_heard_from_the_api_server,
     );
+    suite
+        .alone(&[Dual], the_agent_does_not_start_beside_antreas)
+        .extended();
     suite
         .alone(&[Ipv6], resizing_the_tables_keeps_the_connections)
         .extended();
@@ -196,4 +200,27 @@ fn resizing_the_tables_keeps_the_connections(cluster: &Cluster) -> Result<()> {
         }
         cluster.configure(&[])
     })
+}
+
+fn the_agent_does_not_start_beside_antreas(cluster: &Cluster) -> Result<()> {
+    let (lab, agent) = (&cluster.lab, cluster.agent(HOME));
+    let folder = lab.node_root(HOME)?.join("run/antrea");
+    fs::create_dir_all(&folder)?;
+    let antrea = lab
+        .namespace(HOME)?
+        .run(|| UnixListener::bind(folder.join("cni.sock")))??;
+    kill(lab.agent_pid(HOME)?, Signal::SIGKILL)?;
+    eventually("a new agent to refuse", || {
+        ensure!(
+            agent.log().contains("Antrea's agent is running"),
+            "none has"
+        );
+        Ok(())
+    })?;
+    ensure!(agent.get("/livez").is_err(), "an agent answers");
+    // Its file stays, as after a crash.
+    drop(antrea);
+    agent.settle()?;
+    lab.wait_ready()?;
+    Ok(fs::remove_dir_all(folder)?)
 }

@@ -101,7 +101,13 @@ fn an_agent_that_starts_first_waits_for_the_switch(cluster: &Cluster) -> Result<
         ensure!(waits() > earlier, "none does");
         Ok(lab.agent_pid(HOME)?)
     })?;
+    let (live, ready) = (agent.get("/livez"), agent.get("/readyz"));
     kill(supervisor, Signal::SIGCONT)?;
+    live?;
+    ensure!(
+        format!("{ready:?}").contains("waiting for Open vSwitch"),
+        "{ready:?}"
+    );
     comes_back(cluster)?;
     assert_eq!(lab.agent_pid(HOME)?, waiting);
     Ok(())
