@@ -112,18 +112,21 @@ impl Routes {
                 Ok(page) => response(StatusCode::OK, metrics::CONTENT_TYPE, page.into()),
                 Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
             },
-            _ => probe(&path, &self.readiness.waiting_for()),
+            _ => probe(&path, || self.readiness.waiting_for()),
         }
     }
 }
 
-pub fn probe(path: &str, waiting_for: &[String]) -> Answer {
-    match (path, waiting_for) {
-        ("/livez", _) | ("/readyz", []) => text(StatusCode::OK, "ok\n"),
-        ("/readyz", waits) => text(
-            StatusCode::SERVICE_UNAVAILABLE,
-            format!("waiting for {}\n", waits.join("; ")),
-        ),
+pub fn probe(path: &str, waiting_for: impl FnOnce() -> Vec<String>) -> Answer {
+    match path {
+        "/livez" => text(StatusCode::OK, "ok\n"),
+        "/readyz" => match waiting_for().as_slice() {
+            [] => text(StatusCode::OK, "ok\n"),
+            waits => text(
+                StatusCode::SERVICE_UNAVAILABLE,
+                format!("waiting for {}\n", waits.join("; ")),
+            ),
+        },
         _ => text(StatusCode::NOT_FOUND, "not found\n"),
     }
 }

@@ -130,7 +130,7 @@ async fn serve(
         report_drift(monitor, &drift_rows, &links_changed, &addresses_changed)
     })?;
     let starting =
-        |path: String| std::future::ready(http::probe(&path, &[datapath::AWAITED.into()]));
+        |path: String| std::future::ready(http::probe(&path, || vec![datapath::AWAITED.into()]));
     let mut datapath = tokio::select! {
         biased;
         opened = datapath::open(config) => opened?,
