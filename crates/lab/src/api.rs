@@ -28,9 +28,7 @@ pub async fn connect(lab: &Lab) -> Result<kube::Client> {
 
 /// Fails unless the path answers with success.
 pub fn check(lab: &Lab, path: &str) -> Result<()> {
-    let session = Session::open(lab)?;
-    let answer = session.send(Method::GET, path, None);
-    session.runtime.block_on(answer).map(drop)
+    Session::open(lab)?.call(Method::GET, path, None)
 }
 
 pub fn get(lab: &Lab, path: &str) -> Result<Value> {
@@ -42,10 +40,7 @@ pub fn list(lab: &Lab, path: &str) -> Result<Vec<Value>> {
 }
 
 pub fn create(lab: &Lab, path: &str, object: &Value) -> Result<()> {
-    let request = (path.to_owned(), object.clone());
-    Session::open(lab)?
-        .create_all([request], |_| Some(()))
-        .map(drop)
+    Session::open(lab)?.call(Method::POST, path, Some(object))
 }
 
 /// Keeps its connections from one request to the next.
@@ -66,8 +61,13 @@ impl Session {
     }
 
     pub fn merge(&self, path: &str, patch: &Value) -> Result<()> {
-        let answer = self.send(Method::PATCH, path, Some(patch));
-        self.runtime.block_on(answer).map(drop)
+        self.call(Method::PATCH, path, Some(patch))
+    }
+
+    fn call(&self, method: Method, path: &str, body: Option<&Value>) -> Result<()> {
+        self.runtime
+            .block_on(self.send(method, path, body))
+            .map(drop)
     }
 
     /// Posts each object to its path, a few at a time, and returns what `keep` finds in each answer.

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use socket2::SockRef;
 
 use super::NODE;
-use crate::api::Session;
+use crate::api::{self, Session};
 use crate::bench::probe::FIRST_TRY;
 use crate::error::Context;
 use crate::namespace::finish;
@@ -61,7 +61,7 @@ impl Catalog {
         })?;
         let session = Session::open(&lab)?;
         let namespace = json!({"metadata": {"name": "bench"}});
-        session.create_all([("/api/v1/namespaces".into(), namespace)], |_| Some(()))?;
+        api::create(&lab, "/api/v1/namespaces", &namespace)?;
         Ok(Self {
             lab,
             session,
