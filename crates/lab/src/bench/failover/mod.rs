@@ -4,6 +4,7 @@
 mod saturation;
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::thread;
 use std::time::Duration;
 
@@ -86,18 +87,23 @@ pub fn run(
         figures.push(saturation::measure(&egresses, &mut probe, saturation)?);
         sources.append(&mut probe.sources);
     }
-    if sources.iter().any(|&seen| seen != egress_ip) {
-        return Err(Error::Failed(format!(
-            "outside saw more than the Egress IP, {egress_ip}: {}",
-            commas(&sources)
-        )));
-    }
+    require_only(egress_ip, &sources)?;
     let note = format!(
         "A gap is the longest time between answers to a datagram sent every {:?}.\n\
          outside saw only the Egress IP.",
         Probe::INTERVAL
     );
     Report::new(Some(&lab), figures, note)
+}
+
+fn require_only(egress_ip: IpAddr, sources: &BTreeSet<IpAddr>) -> Result<()> {
+    if sources.iter().all(|&seen| seen == egress_ip) {
+        return Ok(());
+    }
+    Err(Error::Failed(format!(
+        "outside saw more than the Egress IP, {egress_ip}: {}",
+        commas(sources)
+    )))
 }
 
 fn gaps(event: &str, passages: &[Passage], [median, maximum]: [Option<Target>; 2]) -> Figure {
@@ -116,4 +122,30 @@ fn broken(passages: &[Passage]) -> Series {
         .iter()
         .filter(|passage| !passage.connection_survived);
     Series::of(&[broken.count() as f64])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_slow_cut_a_broken_connection_and_a_leak_are_each_reported() {
+        let passages =
+            [(400, true), (2001, false), (500, true)].map(|(gap, connection_survived)| Passage {
+                gap: Duration::from_millis(gap),
+                connection_survived,
+            });
+        let targets = [1.0, 2.0].map(|limit| Some(Target::AtMost(limit)));
+        let text = gaps("cut", &passages, targets).to_string();
+        assert!(
+            text.contains("at most 1: met") && text.contains("at most 2: MISSED"),
+            "{text}"
+        );
+        assert_eq!(broken(&passages).median, 1.0);
+
+        let [egress_ip, node] = [[198, 18, 0, 2], [198, 18, 0, 11]].map(IpAddr::from);
+        require_only(egress_ip, &[egress_ip].into()).unwrap();
+        let leak = require_only(egress_ip, &[egress_ip, node].into()).unwrap_err();
+        assert!(leak.to_string().contains("198.18.0.11"), "{leak}");
+    }
 }
