@@ -136,6 +136,25 @@ ovs:
 
 # 0 logs at level info, 1 to 4 at debug, more at trace.
 logVerbosity: 0
+# text, or json for an object a line.
+logFormat: text
+
+# The first two need the Prometheus Operator's CRDs. Labels are those that your Prometheus or Grafana selects by.
+monitoring:
+  podMonitor:
+    enable: false
+    labels: {}
+    # Empty: Prometheus' own.
+    interval: ""
+  # A PrometheusRule with monitoring/alerts.yaml.
+  alerts:
+    enable: false
+    labels: {}
+  # A ConfigMap with monitoring/dashboard.json.
+  dashboard:
+    enable: false
+    labels:
+      grafana_dashboard: "1"
 
 cni:
   # Where the container runtime looks for CNI programs.

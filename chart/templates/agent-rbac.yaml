@@ -16,6 +16,12 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [crd.antrea.io]
+    resources: [antreaagentinfos]
+    verbs: [get, create, update]
   {{- if or .Values.transportInterface .Values.transportInterfaceCIDRs }}
   # To publish the Node's transport addresses in an annotation.
   - apiGroups: [""]
@@ -40,10 +46,6 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
-  # To say on a Pod that the range has no port for it.
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create, patch]
   {{- end }}
   {{- if include "seine.egressEnabled" . }}
   - apiGroups: [crd.antrea.io]

@@ -44,6 +44,9 @@ spec:
           args:
             - agent
             - --config=/etc/seine/antrea-agent.conf
+            {{- if eq (.Values.logFormat | default "") "json" }}
+            - --log-format=json
+            {{- end }}
             {{- if .Values.logVerbosity }}
             - {{ include "seine.logLevel" . }}
             {{- end }}
@@ -55,6 +58,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            - name: POD_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.name
             {{- include "seine.env" $container.extraEnv | nindent 12 }}
           ports:
             - name: api

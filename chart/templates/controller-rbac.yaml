@@ -40,6 +40,12 @@ rules:
     resources: [egresses, egresses/status, externalippools/status]
     verbs: [patch]
   {{- end }}
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [crd.antrea.io]
+    resources: [antreacontrollerinfos]
+    verbs: [get, create, update]
   # To learn which agent is calling.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]

@@ -70,6 +70,9 @@ spec:
           args:
             - controller
             - --config=/etc/seine/antrea-controller.conf
+            {{- if eq (.Values.logFormat | default "") "json" }}
+            - --log-format=json
+            {{- end }}
             {{- if .Values.logVerbosity }}
             - {{ include "seine.logLevel" . }}
             {{- end }}
@@ -81,6 +84,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.name
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
             {{- include "seine.env" $container.extraEnv | nindent 12 }}
           ports:
             # The scheduler puts no two Pods with the same host port on a Node.
@@ -114,6 +121,10 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: config, mountPath: /etc/seine, readOnly: true}
+            - {name: run, mountPath: /run/seine}
       volumes:
+        # For the socket that the seine command asks.
+        - name: run
+          emptyDir: {}
         - name: config
           configMap: {name: seine-config}

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use seine_api::config::{AgentConfig, DatapathConfig, OvsConfig, OvsDatapathType};
+use seine_api::config::{AgentConfig, DatapathConfig, EbpfConfig, OvsConfig, OvsDatapathType};
 use seine_datapath::{ConnectionLimits, Datapath};
 use seine_ovs::DatapathType;
 use seine_ovs::daemon::{RunDir, require_module};
@@ -37,7 +37,7 @@ pub fn is_claimed_by_ovs() -> bool {
     fs::read_to_string(CLAIM).is_ok_and(|name| name.starts_with("datapath: ovs"))
 }
 
-fn datapath_type(ovs: &OvsConfig) -> DatapathType {
+pub fn datapath_type(ovs: &OvsConfig) -> DatapathType {
     match ovs.datapath_type {
         OvsDatapathType::System => DatapathType::System,
         OvsDatapathType::Netdev => DatapathType::Netdev,
@@ -67,19 +67,7 @@ fn check_claim(path: &Path, wanted: &'static str) -> Result<(), Error> {
 async fn open_unclaimed(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error> {
     let log_rate = config.policy.log_rate;
     Ok(match &config.datapath {
-        DatapathConfig::Ebpf(ebpf) => Box::new(seine_ebpf::Ebpf::open(&seine_ebpf::Options {
-            bpffs: BPFFS.into(),
-            connections: ConnectionLimits {
-                capacity: ebpf.max_connections,
-                tcp_idle: ebpf.tcp_idle_timeout,
-                udp_idle: ebpf.udp_idle_timeout,
-            },
-            max_services: ebpf.max_services,
-            max_endpoints: ebpf.max_endpoints,
-            max_policy_entries: ebpf.max_policy_entries,
-            tunnel_fast_path: ebpf.tunnel_fast_path,
-            log_rate,
-        })?),
+        DatapathConfig::Ebpf(ebpf) => Box::new(open_ebpf(ebpf, log_rate)?),
         DatapathConfig::Ovs(ovs) => Box::new(
             once_running(seine_ovs::Options {
                 run_dir: RunDir::new(&ovs.run_dir),
@@ -95,6 +83,22 @@ async fn open_unclaimed(config: &AgentConfig) -> Result<Box<dyn Datapath>, Error
             })
             .await?,
         ),
+    })
+}
+
+pub fn open_ebpf(ebpf: &EbpfConfig, log_rate: u32) -> Result<seine_ebpf::Ebpf, seine_ebpf::Error> {
+    seine_ebpf::Ebpf::open(&seine_ebpf::Options {
+        bpffs: BPFFS.into(),
+        connections: ConnectionLimits {
+            capacity: ebpf.max_connections,
+            tcp_idle: ebpf.tcp_idle_timeout,
+            udp_idle: ebpf.udp_idle_timeout,
+        },
+        max_services: ebpf.max_services,
+        max_endpoints: ebpf.max_endpoints,
+        max_policy_entries: ebpf.max_policy_entries,
+        tunnel_fast_path: ebpf.tunnel_fast_path,
+        log_rate,
     })
 }
 

@@ -20,8 +20,8 @@ pub enum Error {
     AntreaRuns,
     #[error("cannot list the Node's sockets")]
     Sockets(#[source] io::Error),
-    #[error("cannot listen on {}", path.display())]
-    QuerySocket { path: PathBuf, source: io::Error },
+    #[error("cannot listen on {}", seine_api::query::AGENT_SOCKET)]
+    QuerySocket(#[source] io::Error),
     #[error("cannot read the datapath's events: {0}")]
     Events(WriteError),
     #[error("cannot start the agent's threads")]

@@ -1,10 +1,9 @@
 //! The agent's HTTP port: `/livez`, `/readyz` and `/metrics`. The health ports are served alike.
 
 use std::convert::Infallible;
+use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
 use futures::FutureExt;
 use futures::stream::{FuturesUnordered, StreamExt};
@@ -17,11 +16,8 @@ use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
 
-use crate::readiness::Readiness;
-use crate::reconcile::Rows;
-use crate::{Error, egress, metrics, node_port_local, policy, proxy};
+use crate::Error;
 
 /// From other hosts and from Pods. They cannot crowd out the kubelet's probes, which use loopback.
 const REMOTE_CONNECTIONS: usize = 64;
@@ -31,16 +27,6 @@ const CONNECTION_LIFETIME: Duration = Duration::from_secs(10);
 const REQUEST_BYTES: usize = 16 * 1024;
 
 pub type Answer = Response<Full<Bytes>>;
-
-pub struct Routes {
-    pub readiness: Readiness,
-    /// `None` turns `/metrics` off.
-    pub metrics: Option<Rows>,
-    pub policy: Arc<policy::Feature>,
-    pub egress: egress::Gauges,
-    pub health_ports: Option<watch::Receiver<proxy::Figures>>,
-    pub local_ports: Option<watch::Receiver<node_port_local::Figures>>,
-}
 
 pub fn listen(port: u16) -> Result<TcpListener, Error> {
     bind((Ipv6Addr::UNSPECIFIED, port).into()).map_err(|source| Error::Listen { port, source })
@@ -105,18 +91,6 @@ pub async fn answer<F: Future<Output = Answer>>(stream: TcpStream, respond: impl
     let _ = tokio::time::timeout(CONNECTION_LIFETIME, connection).await;
 }
 
-impl Routes {
-    pub async fn respond(&self, path: String) -> Answer {
-        match (path.as_str(), &self.metrics) {
-            ("/metrics", Some(rows)) => match scrape(rows, self).await {
-                Ok(page) => response(StatusCode::OK, metrics::CONTENT_TYPE, page.into()),
-                Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
-            },
-            _ => probe(&path, || self.readiness.waiting_for()),
-        }
-    }
-}
-
 pub fn probe(path: &str, waiting_for: impl FnOnce() -> Vec<String>) -> Answer {
     match path {
         "/livez" => text(StatusCode::OK, "ok\n"),
@@ -129,22 +103,6 @@ pub fn probe(path: &str, waiting_for: impl FnOnce() -> Vec<String>) -> Answer {
         },
         _ => text(StatusCode::NOT_FOUND, "not found\n"),
     }
-}
-
-async fn scrape(rows: &Rows, routes: &Routes) -> Result<String, fmt::Error> {
-    // The other figures matter most while the datapath cannot be read.
-    let counters = rows.counters().await;
-    let progress = *rows.progress().borrow();
-    metrics::Snapshot {
-        datapath_is_up: counters.is_ok() && rows.outage().is_none(),
-        counters: counters.unwrap_or_default(),
-        progress,
-        policy: routes.policy.figures(),
-        egress: routes.egress.figures(),
-        health_ports: routes.health_ports.as_ref().map(|it| *it.borrow()),
-        local_ports: routes.local_ports.as_ref().map(|it| *it.borrow()),
-    }
-    .render()
 }
 
 pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Answer {

@@ -9,14 +9,14 @@ mod egress;
 mod error;
 mod file;
 mod http;
+mod inspection;
 mod link;
-mod metrics;
 mod node_port_local;
 mod open_files;
 mod peers;
 mod policy;
+pub mod preflight;
 mod proxy;
-pub mod query;
 mod readiness;
 mod reconcile;
 mod saved;
@@ -30,12 +30,17 @@ use std::thread;
 use std::time::Duration;
 
 use seine_api::config::AgentConfig;
-use seine_datapath::Events;
+use seine_api::query::server::{self, Reply};
+use seine_api::query::{AGENT_SOCKET, LogControl, Request};
+use seine_datapath::{Events, Sighting};
 use seine_host::{Host, Monitor, Observer};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub use crate::error::Error;
+use crate::inspection::{Inspector, Watchers};
+pub use crate::peers::NodeInfo;
+pub use crate::proxy::{Served, serve as service_rows};
 use crate::readiness::Readiness;
 use crate::reconcile::{Inbox, Loop, Rows};
 use crate::saved::SavedView;
@@ -48,6 +53,7 @@ const MONITOR_RETRY: Duration = Duration::from_secs(2);
 pub struct Options {
     pub config: AgentConfig,
     pub node_name: String,
+    pub pod_name: Option<String>,
     /// The one that Seine is installed in.
     pub namespace: String,
     /// A ServiceAccount token for [`seine_api::protocol::TOKEN_AUDIENCE`], which the kubelet renews.
@@ -57,6 +63,7 @@ pub struct Options {
     pub log_dir: PathBuf,
     pub cni_bin_dir: PathBuf,
     pub cni_conf_dir: PathBuf,
+    pub log: LogControl,
 }
 
 /// Runs until SIGTERM or SIGINT. It cleans nothing up, so that traffic carries on without it.
@@ -110,7 +117,7 @@ async fn serve(
     cni::start(&cni, rows.clone(), policy.clone(), observer.clone())?;
     cni::install_binary(&options.cni_bin_dir)?;
     let listener = http::listen(config.api_port)?;
-    let queries = query::server::listen(Path::new(query::SOCKET))?;
+    let queries = server::listen(Path::new(AGENT_SOCKET)).map_err(Error::QuerySocket)?;
 
     let proxy = proxy::Feature::new(options, &rows, &observer)?;
     let health_ports = proxy.as_ref().and_then(proxy::Feature::figures);
@@ -131,10 +138,15 @@ async fn serve(
     })?;
     let starting =
         |path: String| std::future::ready(http::probe(&path, || vec![datapath::AWAITED.into()]));
+    let early = async |request, reply: &mut Reply| match request {
+        Request::Status => reply.send(inspection::starting(config)).await,
+        _ => Err(format!("it is waiting for {}", datapath::AWAITED).into()),
+    };
     let mut datapath = tokio::select! {
         biased;
         opened = datapath::open(config) => opened?,
         never = http::serve(&listener, starting) => match never {},
+        never = server::serve(&queries, &options.log, early) => match never {},
     };
     let lost_rows = rows.clone();
     datapath.on_loss(Box::new(move || lost_rows.resync_all_now()));
@@ -161,6 +173,7 @@ async fn serve(
         }
     };
 
+    let (node_facts, services) = (nodes.subscribe(), proxy::Directory::default());
     let (located, location) = watch::channel(None);
     let peers = peers::Feature {
         config,
@@ -174,6 +187,7 @@ async fn serve(
         location,
         address_changes,
         left,
+        directory: services.clone(),
     };
     let proxy = async {
         match proxy {
@@ -190,14 +204,20 @@ async fn serve(
         tracing::info!("ready");
         std::future::pending().await
     };
-    let routes = http::Routes {
+    let inspector = Inspector {
+        options,
+        rows: &rows,
         readiness: readiness.clone(),
-        metrics: config.metrics.then(|| rows.clone()),
         policy: policy.clone(),
         egress: gauges,
+        nodes: node_facts,
+        services,
         health_ports,
         local_ports,
+        watchers: Watchers::default(),
     };
+    let answer = async |request, reply: &mut Reply| inspector.answer(request, reply).await;
+    let seen = inspector.watchers.feed();
 
     tokio::select! {
         result = drift => result,
@@ -205,11 +225,12 @@ async fn serve(
         result = install => result,
         result = egress => result,
         never = peers.run(client.clone(), link_changes) => match never {},
-        result = run_policy(options, client.clone(), policy, events) => result,
+        result = run_policy(options, client.clone(), policy, events, seen) => result,
         never = proxy => match never {},
         never = ports => match never {},
-        never = query::server::serve(queries, policy) => match never {},
-        never = http::serve(&listener, |path| routes.respond(path)) => match never {},
+        never = server::serve(&queries, &options.log, answer) => match never {},
+        never = inspector.report(client.clone()) => match never {},
+        never = http::serve(&listener, |path| inspector.respond(path)) => match never {},
     }
 }
 
@@ -218,13 +239,14 @@ async fn run_policy(
     client: kube::Client,
     policy: &Arc<policy::Feature>,
     events: Box<dyn Events>,
+    seen: impl Fn(Sighting) + Send + 'static,
 ) -> Result<Infallible, Error> {
     let saver = policy.clone();
     let saver = spawn("save-view", move || Ok(saver.keep_saved()))?;
     let (logger, folder) = (policy.clone(), options.log_dir.clone());
     let rotation = options.config.policy.log.clone();
     let logger = spawn("policy-log", move || {
-        Ok(policy::log::run(&logger, events, &folder, rotation))
+        Ok(policy::log::run(&logger, events, &folder, rotation, seen))
     })?;
     let controller = link::Options {
         node_name: &options.node_name,

@@ -1,9 +1,11 @@
-//! What users and peers see: CRDs, config files, and the CNI and gRPC protocols.
+//! What users and peers see: CRDs, config files, and the CNI, gRPC and query protocols.
 
 mod cidr;
 pub mod cni;
 pub mod config;
 pub mod crd;
 pub mod egress;
+pub mod metrics;
 pub mod project;
 pub mod protocol;
+pub mod query;

@@ -18,7 +18,10 @@ const REWRITE: &str = "REWRITE_CRDS=1 cargo test -p seine-api --test crd";
 fn the_chart_has_the_definitions_of_the_types() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../chart/crds");
     let mut names = BTreeSet::new();
-    for definition in crd::definitions() {
+    for definition in crd::definitions()
+        .into_iter()
+        .chain(crd::info_definitions())
+    {
         let plural = definition["spec"]["names"]["plural"].as_str().unwrap();
         let path = folder.join(format!("{plural}.yaml"));
         if env::var_os("REWRITE_CRDS").is_some() {

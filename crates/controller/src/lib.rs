@@ -7,14 +7,17 @@
 
 pub mod distribution;
 pub mod leadership;
+pub mod offline;
+pub mod project;
 pub mod status;
 
 mod admission;
 mod certificates;
 mod egress;
 mod error;
+mod events;
+mod inspection;
 mod metrics;
-mod project;
 mod request;
 mod server;
 mod single;
@@ -29,6 +32,7 @@ use futures::future::OptionFuture;
 use kube::Client;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use seine_api::config::ControllerConfig;
+use seine_api::query::LogControl;
 use seine_kubernetes::ApiServers;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
@@ -39,6 +43,7 @@ use crate::admission::{Admission, Gates};
 use crate::certificates::Renewal;
 use crate::distribution::{Handle, Hub, Streams, TokenReviewer};
 pub use crate::error::Error;
+use crate::inspection::Inspection;
 use crate::leadership::{Candidate, Leadership, Seat};
 use crate::server::{Routes, Server};
 use crate::status::{Outcome, Write};
@@ -57,6 +62,8 @@ pub struct Options {
     pub namespace: String,
     /// Its Pod's name, under which it holds the Lease.
     pub identity: String,
+    pub node_name: Option<String>,
+    pub log: LogControl,
 }
 
 /// Runs until SIGTERM or SIGINT, and then hands the Lease over.
@@ -115,6 +122,19 @@ async fn serve(options: &Options, pool: &tokio::runtime::Handle) -> Result<(), E
         }
     });
 
+    let inspection = Inspection {
+        options: options.clone(),
+        hub: handle.clone(),
+        metrics: hub.metrics(),
+    };
+    let reporting = servers.clone();
+    let inspection = spawn("inspection", async move || {
+        tokio::select! {
+            never = inspection.serve() => Ok(never),
+            never = inspection.report(connect(&reporting)?) => Ok(never),
+        }
+    })?;
+
     let (writers, writing) = (pool.clone(), handle.clone());
     let hub = spawn("hub", async move || {
         hub.run(|write| drop(writers.spawn(write_status(client.clone(), writing.clone(), write))))
@@ -133,6 +153,7 @@ async fn serve(options: &Options, pool: &tokio::runtime::Handle) -> Result<(), E
         never = candidate.run() => match never {},
         Err(error) = hub => Err(error),
         Err(error) = sources => Err(error),
+        Err(error) = inspection => Err(error),
         _ = port => Err(Error::Stopped("port")),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),

@@ -14,7 +14,7 @@ use seine_api::config::ControllerConfig;
 use seine_api::crd;
 use seine_kubernetes::{Change, ObjectName, Unreadable, Watch};
 use seine_model::policy::{PolicyKind, PolicyName};
-use seine_policy::{Defect, GroupName, GroupSpec, Input, NamespacedName, PolicySpec};
+use seine_policy::{GroupName, GroupSpec, Input, NamespacedName, PolicySpec};
 use serde::de::DeserializeOwned;
 
 use crate::distribution::{Handle, Update};
@@ -232,10 +232,7 @@ fn unreadable_policy(object: Unreadable) -> (PolicySpec, Stored) {
 }
 
 fn unreadable_group(object: Unreadable) -> (GroupSpec, Stored) {
-    let spec = GroupSpec::Defective(Defect {
-        field: "spec".to_owned(),
-        reason: format!("Seine cannot read this object: {}", object.error),
-    });
+    let spec = project::unreadable_group(&object.error);
     (spec, stored(&object.metadata, None))
 }
 

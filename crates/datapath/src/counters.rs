@@ -13,6 +13,8 @@ pub struct Counters {
     pub rules: BTreeMap<RuleId, RuleCounts>,
     /// Events that were over the rate limit, or that found the reader's buffer full.
     pub events_lost: u64,
+    /// Of a datapath that has flows.
+    pub flows: Option<usize>,
 }
 
 /// An Allow or a Pass counts both ways of its connections. A Drop or a Reject counts each packet

@@ -16,10 +16,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use seine_model::wiring::Needs;
-use seine_model::{WriteError, Writer};
+use seine_model::{DesiredState, RowKey, WriteError, Writer};
 
 pub use counters::{Counters, DropReason, RuleCounts, Table, TableUse};
-pub use events::{Event, Events, Judged};
+pub use events::{Event, Events, Fate, Judged, Sighting};
 
 /// The tunnel's network identifier for what goes to an Egress IP, and for its replies.
 ///
@@ -45,6 +45,16 @@ pub trait Datapath: Writer + Send {
     /// For one reader, on a thread of its own.
     fn events(&mut self) -> Result<Box<dyn Events>, WriteError>;
 
+    /// Starts or stops [`Event::Seen`], which a new process finds stopped. Returns a total of those
+    /// that were lost to the rate limit or a full buffer.
+    fn watch(&mut self, on: bool) -> Result<u64, WriteError>;
+
+    /// Gives a job, for any thread, that lists the flows of these rows, or all. `None` from a
+    /// datapath that has no flows.
+    fn flows(&self, _state: &DesiredState, _rows: Option<&[RowKey]>) -> Option<FlowReader> {
+        None
+    }
+
     /// One that is all in the kernel always forwards.
     fn condition(&self) -> Condition {
         Condition::Forwarding
@@ -53,6 +63,15 @@ pub trait Datapath: Writer + Send {
     /// Has `resync_all` called, on any thread, when the datapath finds that it has lost rows. One
     /// that keeps them in the kernel never does.
     fn on_loss(&mut self, _resync_all: Box<dyn Fn() + Send + Sync>) {}
+}
+
+pub type FlowReader = Box<dyn FnOnce() -> Result<Flows, WriteError> + Send>;
+
+/// Each is a line, as the switch's own tools print it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Flows {
+    pub flows: Vec<String>,
+    pub groups: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

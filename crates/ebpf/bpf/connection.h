@@ -208,7 +208,11 @@ __verified_alone int admit(const struct packet *p, struct hop *hop, __u32 epoch,
 		return record(p, &hop->flow, &j, traffic_of(p));
 	if (service)
 		j.traits |= TRAIT_SERVICE;
-	return add_connection(p, hop, &j, epoch) ?: record(p, &hop->flow, &j, 0);
+	reason = add_connection(p, hop, &j, epoch);
+	if (reason)
+		return reason;
+	sight(p, &hop->flow, &j, 0, false);
+	return record(p, &hop->flow, &j, 0);
 }
 
 /* Decides where a packet without a connection goes, and remembers it. TCP is picked up in

@@ -48,6 +48,7 @@ const volatile __u8 port_mac[6];
 /* Written by the agent. */
 MAP(node, ARRAY, __u32, struct node_settings, 1, 0);
 MAP(egress_node, ARRAY, __u32, struct egress_settings, 1, 0);
+MAP(watched, ARRAY, __u32, __u32, 1, 0);
 MAP(fast_path, ARRAY, __u32, struct fast_path, 1, 0);
 MAP(pods, HASH, struct addr, struct pod, 8192, BPF_F_NO_PREALLOC);
 MAP(peers, LPM_TRIE, struct prefix, struct addr, 65536, BPF_F_NO_PREALLOC);
@@ -80,12 +81,19 @@ MAP(cursors, ARRAY, __u32, struct cursors, 1, 0);
 MAP(drops, PERCPU_ARRAY, __u32, __u64, DROP_REASON_ROOM, 0);
 MAP(handovers, ARRAY, __u32, struct handover, 1 << HANDOVER_BITS, 0);
 MAP(log_budget, ARRAY, __u32, struct log_budget, 1, 0);
+MAP(watch_budget, ARRAY, __u32, struct log_budget, 1, 0);
 
 /* Room for 7,281 events. */
 struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
 	__uint(max_entries, 512 << 10);
 } events SEC(".maps");
+
+/* Apart from the log's events, which these must not crowd out. Room for 2,730. */
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 256 << 10);
+} sightings SEC(".maps");
 
 /* No map has these types, so nothing else puts them into the object for the agent. */
 const enum drop_reason *const shared_drop_reason;
@@ -97,6 +105,7 @@ const enum egress_constant *const shared_egress_constant;
 const enum service_trait *const shared_service_trait;
 const enum service_constant *const shared_service_constant;
 const struct event *const shared_event;
+const struct sighting *const shared_sighting;
 const enum policy_direction *const shared_policy_direction;
 const enum policy_space *const shared_policy_space;
 const enum policy_constant *const shared_policy_constant;

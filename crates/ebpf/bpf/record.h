@@ -2,31 +2,8 @@
 /* What a judgement leaves behind: counts, events for the log, and the rules of a connection. */
 #pragma once
 
-#include "policy.h"
 #include "tally.h"
-
-#define NANOSECONDS 1000000000ULL
-#define LOG_BURST_SECONDS 2
-#define TOKEN_ATTEMPTS 8
-
-/* A token bucket in one word: the time at which it is full again. */
-static __always_inline bool take_token(struct log_budget *budget, __u64 now)
-{
-	__u64 price, full, later;
-
-	if (!log_rate)
-		return false;
-	price = NANOSECONDS / log_rate;
-	for (int attempt = 0; attempt < TOKEN_ATTEMPTS; attempt++) {
-		full = READ_ONCE(budget->full_ns);
-		later = (full > now ? full : now) + price;
-		if (later - now > LOG_BURST_SECONDS * price * log_rate)
-			return false;
-		if (__sync_val_compare_and_swap(&budget->full_ns, full, later) == full)
-			return true;
-	}
-	return false;
-}
+#include "watch.h"
 
 __verified_alone int log_rule(const struct packet *p, const struct flow *real, __u64 rule,
 			      __u32 egress)
@@ -132,6 +109,7 @@ static __always_inline int deny(const struct packet *p, const struct flow *real,
 				const struct judgement *j, int reason)
 {
 	record(p, real, j, traffic_of(p));
+	sight_denial(p, real, j, reason, j->rejects);
 	if (!j->rejects)
 		return reason;
 	return reason == DROP_EGRESS_POLICY ? REJECT_EGRESS : REJECT_INGRESS;

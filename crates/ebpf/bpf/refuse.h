@@ -9,6 +9,7 @@
 
 #include "answer.h"
 #include "sctp.h"
+#include "watch.h"
 
 /* The longest IPv4 header and then some of the transport's. */
 #define QUOTED_BYTES 88
@@ -74,11 +75,6 @@ __verified_alone int store_abort(struct __sk_buff *skb, const struct packet *p, 
 	return store_answer(skb, p, a, &sctp, sizeof(sctp), sizeof(sctp));
 }
 
-static __always_inline bool is_rejection(enum drop_reason reason)
-{
-	return reason == DROP_EGRESS_POLICY || reason == DROP_INGRESS_POLICY;
-}
-
 __verified_alone int store_icmp_error(struct __sk_buff *skb, const struct packet *p,
 				      struct answer *a, enum drop_reason reason, __u32 mtu)
 {
@@ -99,7 +95,7 @@ __verified_alone int store_icmp_error(struct __sk_buff *skb, const struct packet
 		error.icmp.code = ipv6 ? 0 : ICMP4_FRAGMENTATION_NEEDED;
 		/* Both families have it in the last two bytes. */
 		error.icmp.sequence = bpf_htons(mtu);
-	} else if (is_rejection(reason)) {
+	} else if (is_by_rule(reason)) {
 		error.icmp.type = ipv6 ? ICMP6_UNREACHABLE : ICMP4_UNREACHABLE;
 		error.icmp.code = ipv6 ? ICMP6_PROHIBITED : ICMP4_PROHIBITED;
 	} else {
@@ -132,12 +128,14 @@ __verified_alone int refuse(struct __sk_buff *skb, const struct packet *p, struc
 	int error;
 
 	count_drop(reason);
+	if (!is_by_rule(reason))
+		sight(p, NULL, NULL, reason, true);
 	if (!p || !hop || !settings || !deserves_answer(p))
 		return TC_ACT_SHOT;
 	a.src = p->flow.dst;
 	if (reason != DROP_TOO_BIG && p->flow.protocol == IPPROTO_TCP)
 		error = store_reset(skb, p, &a);
-	else if (reason != DROP_TOO_BIG && p->flow.protocol == IPPROTO_SCTP && !is_rejection(reason))
+	else if (reason != DROP_TOO_BIG && p->flow.protocol == IPPROTO_SCTP && !is_by_rule(reason))
 		error = store_abort(skb, p, &a);
 	else
 		error = store_icmp_error(skb, p, &a, reason, settings->mtu);

@@ -88,9 +88,11 @@ static __always_inline bool is_resent(const struct connection *c, const struct p
 /* Counts a packet against the rule that stops it, though it opens nothing. */
 __verified_alone int stop(const struct packet *p, const struct judgement *j, int reason)
 {
-	if (p && j)
-		count_rule(reason == DROP_EGRESS_POLICY ? j->rules[RULE_EGRESS] : j->rules[RULE_INGRESS],
-			   true, traffic_of(p));
+	if (!p || !j)
+		return reason;
+	count_rule(reason == DROP_EGRESS_POLICY ? j->rules[RULE_EGRESS] : j->rules[RULE_INGRESS], true,
+		   traffic_of(p));
+	sight_denial(p, NULL, j, reason, false);
 	return reason;
 }
 

@@ -73,13 +73,13 @@ static __always_inline int forward(struct __sk_buff *skb, __u32 link, struct hop
 	if (!result && link == LINK_GATEWAY)
 		result = read_mark(skb, &p);
 	if (result)
-		return drop(result);
+		return drop_packet(&p, result);
 	if (p.kind == PACKET_SOLICITATION && is_pod_link(link))
 		return answer_solicitation(skb, &p);
 	if (!is_routable(&p.flow.dst))
-		return drop(DROP_NOT_UNICAST);
+		return drop_packet(&p, DROP_NOT_UNICAST);
 	if (link == LINK_EGRESS && (result = check_egress_packet(skb, &p)))
-		return drop(result);
+		return drop_packet(&p, result);
 
 	if (p.kind == PACKET_PLAIN || p.kind == PACKET_ICMP_ERROR)
 		result = track(skb, &p, hop, link);
@@ -107,7 +107,7 @@ static __always_inline int forward(struct __sk_buff *skb, __u32 link, struct hop
 	case REJECT_INGRESS:
 		return refuse(skb, &p, hop, DROP_INGRESS_POLICY);
 	default:
-		return drop(result);
+		return is_by_rule(result) ? drop(result) : drop_packet(&p, result);
 	}
 	if (p.more_fragments && p.kind != PACKET_LATER_FRAGMENT)
 		return send_first_fragment(skb, &p, hop);
@@ -142,7 +142,7 @@ int from_tunnel(struct __sk_buff *skb)
 	int result = tunnel_sender(skb, &hop.node);
 
 	if (result > 0)
-		return drop(result);
+		return drop_unread(skb, result);
 	return forward(skb, result == CAPTURED ? LINK_EGRESS : LINK_TUNNEL, &hop);
 }
 

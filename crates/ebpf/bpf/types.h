@@ -284,7 +284,24 @@ struct event {
 	__u8 zero;
 };
 
-/* The one entry of the `log_budget` map. */
+/* A record of `sightings`. See watch.h. */
+struct sighting {
+	__u64 at_ns; /* of the monotonic clock */
+	__u64 egress_rule;
+	__u64 ingress_rule;
+	struct addr src;
+	struct addr dst;
+	struct addr server; /* `dst` after Service translation */
+	__be16 sport;
+	__be16 dport;
+	__be16 server_port;
+	__u8 protocol;
+	__u8 reason; /* an `enum drop_reason`, or zero if it was forwarded */
+	__u8 refused;
+	__u8 zero[7];
+};
+
+/* The one entry of the `log_budget` map, and of `watch_budget`. */
 struct log_budget {
 	__u64 full_ns;
 	__u64 lost;

@@ -64,6 +64,10 @@ fn the_layout_changes_only_with_a_new_format() {
         held_fragment { ticket, next, length, bytes }
         cursors { connection, fragment }
         event { at_ns, rule, src, dst, sport, dport, length, subject, protocol, zero }
+        sighting {
+            at_ns, egress_rule, ingress_rule, src, dst, server, sport, dport, server_port, protocol,
+            reason, refused, zero
+        }
         log_budget { full_ns, lost }
         handover { client, pass, rule }
         policy_key { length, space, variant, port, bytes }

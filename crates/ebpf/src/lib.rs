@@ -90,6 +90,7 @@ impl Ebpf {
         let pins = Pins::open(&options.bpffs)?;
         let programs = Programs::load(options, &pins)?;
         let maps = programs.maps();
+        events::watch(maps, false)?;
         let retiring = pins.other_than(programs.object())?;
         Ok(Self {
             node: Node::open(maps, options.tunnel_fast_path)?,
@@ -270,11 +271,16 @@ impl Datapath for Ebpf {
             ]),
             events_lost: events::lost(self.programs.maps())?,
             rules: self.policies.rule_counts()?,
+            flows: None,
         })
     }
 
     fn events(&mut self) -> Result<Box<dyn Events>, WriteError> {
         Ok(Box::new(events::Reader::open(self.programs.maps())?))
+    }
+
+    fn watch(&mut self, on: bool) -> Result<u64, WriteError> {
+        Ok(events::watch(self.programs.maps(), on)?)
     }
 
     fn connections(&self) -> Result<Vec<Connection>, WriteError> {

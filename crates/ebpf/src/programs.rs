@@ -75,6 +75,11 @@ const DROP_REASONS: [(types::drop_reason, DropReason); 18] = [
     ),
 ];
 
+pub fn drop_reason(number: u32) -> Option<DropReason> {
+    let mut reasons = DROP_REASONS.into_iter();
+    reasons.find_map(|(known, reason)| (known.0 == number).then_some(reason))
+}
+
 /// What is behind a link, which decides the program on it.
 #[derive(Clone, Copy, Debug)]
 pub enum Role {

@@ -20,6 +20,12 @@ const MAX_DEPTH: usize = 64;
 #[derive(Clone, Debug)]
 pub struct Guarded<K>(pub(crate) Result<K, Box<Unreadable>>);
 
+impl<K> Guarded<K> {
+    pub fn into_inner(self) -> Result<K, Box<Unreadable>> {
+        self.0
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Unreadable {
     /// Its names and versions, and no more.

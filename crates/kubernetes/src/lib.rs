@@ -1,6 +1,8 @@
 //! The way to the API server: a client, and watches that yield compact projections.
 
+mod beacon;
 mod client;
+mod event;
 mod failover;
 mod guarded;
 mod name;
@@ -8,7 +10,9 @@ mod retry;
 mod transport;
 mod watch;
 
+pub use beacon::Beacon;
 pub use client::{ApiServers, connect};
+pub use event::Warning;
 pub use guarded::{Guarded, Unreadable};
 pub use name::ObjectName;
 pub use retry::Retry;

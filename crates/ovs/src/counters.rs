@@ -68,6 +68,7 @@ impl Ovs {
                 ),
             ]),
             events_lost: over_rate + self.errands.lost(),
+            flows: Some(self.installed.flow_count()),
         })
     }
 }

@@ -10,6 +10,7 @@ pub mod daemon;
 mod edge;
 mod errands;
 mod install;
+mod listing;
 mod openflow;
 mod pipeline;
 mod render;
@@ -23,10 +24,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use seine_datapath::{
-    Condition, Connection, ConnectionLimits, Counters, Datapath, Events, TableUse,
+    Condition, Connection, ConnectionLimits, Counters, Datapath, Events, FlowReader, TableUse,
 };
 use seine_model::wiring::Needs;
-use seine_model::{DualStack, Kind, PodLink, WriteError};
+use seine_model::{DesiredState, DualStack, Kind, PodLink, RowKey, WriteError};
 
 use crate::bridge::Bridge;
 use crate::daemon::{Error, RunDir};
@@ -35,6 +36,7 @@ use crate::edge::adapter::Adapter;
 use crate::errands::Errands;
 use crate::install::{Change, Installed};
 use crate::openflow::Port;
+use crate::render::trap::WATCH_METER;
 use crate::render::{Owner, Renderers};
 use crate::switch::Switch;
 use crate::watch::Watch;
@@ -159,6 +161,17 @@ impl Datapath for Ovs {
 
     fn events(&mut self) -> Result<Box<dyn Events>, WriteError> {
         Ok(Box::new(self.errands.events()))
+    }
+
+    fn watch(&mut self, on: bool) -> Result<u64, WriteError> {
+        self.renderers.is_watched = on;
+        self.write_watch()?;
+        let over_rate = self.switch()?.meters()?.remove(&WATCH_METER);
+        Ok(over_rate.unwrap_or(0) + self.errands.unseen())
+    }
+
+    fn flows(&self, state: &DesiredState, rows: Option<&[RowKey]>) -> Option<FlowReader> {
+        Some(self.flow_reader(state, rows))
     }
 
     fn condition(&self) -> Condition {

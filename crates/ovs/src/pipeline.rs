@@ -97,6 +97,10 @@ pub mod table {
     /// Subroutine: has the agent give [`super::reg::ANSWER`] to the packet, which is as it was dialled.
     pub const ANSWER: Table = Table(101);
 
+    /// Subroutine: tells the agent of a packet that is dropped or opens a connection. It is empty
+    /// while nobody watches.
+    pub const WATCH: Table = Table(103);
+
     /// What an agent leaves for the next. No packet comes here.
     pub const LEDGER: Table = Table(200);
 }

@@ -1,126 +1,76 @@
 //! The `seine` command.
 
 mod cleanup;
-mod get;
+mod daemons;
+mod logging;
+mod operator;
 mod ovs;
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
-use seine_api::config::{AgentConfig, ControllerConfig};
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
+use clap::error::ErrorKind;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap_complete::Shell;
+
+const EXIT_CODES: &str = "Exit status: 0 if all is well; 1 if the answer is bad news, such as a denied \
+    connection or a failed check; 2 for a wrong command line; 3 if there is no whole answer.";
 
 #[derive(Parser)]
-#[command(version, about)]
+#[command(name = "seine", version, about, after_help = EXIT_CODES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    globals: operator::Globals,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run the Node agent, as the DaemonSet does
-    Agent(AgentArgs),
-    /// Run a controller, as the Deployment does
-    Controller(ControllerArgs),
-    /// Show what this Node's agent has installed
-    Get(get::Args),
+    #[command(flatten)]
+    Operator(operator::Command),
+    /// Print a script that completes these commands in a shell
+    Completion { shell: Shell },
     /// Remove all that Seine put on this Node, once its agent has stopped
     Cleanup(cleanup::Args),
+    /// Run the Node agent, as the DaemonSet does
+    Agent(daemons::AgentArgs),
+    /// Run a controller, as the Deployment does
+    Controller(daemons::ControllerArgs),
     /// Run or check Open vSwitch, as its DaemonSet does
     #[command(subcommand)]
     Ovs(ovs::Command),
 }
 
-#[derive(Args)]
-struct AgentArgs {
-    /// The config file, with Antrea's keys
-    #[arg(
-        long,
-        value_name = "FILE",
-        default_value = "/etc/seine/antrea-agent.conf"
-    )]
-    config: PathBuf,
-    /// The name of this Node's object
-    #[arg(long, value_name = "NAME", env = "NODE_NAME")]
-    node_name: String,
-    /// Where the agent keeps what must outlive it
-    #[arg(long, value_name = "DIR", default_value = "/var/lib/seine")]
-    state_dir: PathBuf,
-    /// Where the container runtime looks for CNI plugins
-    #[arg(long, value_name = "DIR", default_value = "/host/opt/cni/bin")]
-    cni_bin_dir: PathBuf,
-    /// Where the container runtime looks for the CNI config
-    #[arg(long, value_name = "DIR", default_value = "/host/etc/cni/net.d")]
-    cni_conf_dir: PathBuf,
-    /// The Namespace that Seine is installed in
-    #[arg(long, value_name = "NAME", env = "POD_NAMESPACE")]
-    namespace: String,
-    /// The ServiceAccount token to show the controller
-    #[arg(
-        long,
-        value_name = "FILE",
-        default_value = "/var/run/secrets/seine/token"
-    )]
-    token_file: PathBuf,
-    /// Where the policy log, networkpolicy/np.log, is written
-    #[arg(long, value_name = "DIR", default_value = "/var/log/antrea")]
-    log_dir: PathBuf,
-    #[command(flatten)]
-    logging: Logging,
-}
-
-#[derive(Args)]
-struct ControllerArgs {
-    /// The config file, with Antrea's keys
-    #[arg(
-        long,
-        value_name = "FILE",
-        default_value = "/etc/seine/antrea-controller.conf"
-    )]
-    config: PathBuf,
-    /// The Namespace that Seine is installed in
-    #[arg(long, value_name = "NAME", env = "POD_NAMESPACE")]
-    namespace: String,
-    /// This replica's name in the Lease, which no other replica may have
-    #[arg(long, value_name = "NAME", env = "POD_NAME")]
-    identity: String,
-    #[command(flatten)]
-    logging: Logging,
-}
-
-#[derive(Args)]
-struct Logging {
-    /// One of error, warn, info, debug and trace
-    #[arg(long, value_name = "LEVEL", default_value = "info")]
-    log_level: LevelFilter,
-}
-
-impl Logging {
-    fn start(&self) {
-        // Libraries speak only of trouble: at finer levels they would bury Seine's own lines.
-        let levels = Targets::new()
-            .with_default(self.log_level.min(LevelFilter::WARN))
-            .with_target("seine", self.log_level);
-        let lines = tracing_subscriber::fmt::layer()
-            .with_ansi(false)
-            .with_writer(std::io::stderr);
-        tracing_subscriber::registry()
-            .with(lines)
-            .with(levels)
-            .init();
+fn command() -> clap::Command {
+    let program = std::env::args_os().next().unwrap_or_default();
+    match Path::new(&program).ends_with("kubectl-seine") {
+        true => Cli::command().bin_name("kubectl seine"),
+        false => Cli::command(),
     }
 }
 
 fn main() -> ExitCode {
-    let result = match Cli::parse().command {
-        Command::Agent(args) => agent(args),
-        Command::Controller(args) => controller(args),
-        Command::Get(args) => get::run(&args),
+    let cli = Cli::from_arg_matches(&command().get_matches());
+    let Cli { command, globals } = cli.unwrap_or_else(|error| error.exit());
+    let result = match command {
+        Command::Operator(command) => return operator::run(command, globals),
+        // Or `seine cleanup --node node2` would clean the machine that it is typed on.
+        _ if globals.names_a_cluster() => {
+            let message =
+                "this command acts on the machine that it runs on, and takes no cluster or Node";
+            Cli::command()
+                .error(ErrorKind::ArgumentConflict, message)
+                .exit()
+        }
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "seine", &mut script);
+            operator::print(&String::from_utf8_lossy(&script))
+        }
         Command::Cleanup(args) => cleanup::run(args),
+        Command::Agent(args) => daemons::agent(args),
+        Command::Controller(args) => daemons::controller(args),
         Command::Ovs(command) => ovs::run(command),
     };
     match result {
@@ -132,38 +82,35 @@ fn main() -> ExitCode {
     }
 }
 
-fn agent(args: AgentArgs) -> anyhow::Result<()> {
-    args.logging.start();
-    // Before anything else, so that a bad file leaves the running network as it is.
-    let config = AgentConfig::load(&args.config)?;
-    tracing::info!(
-        version = env!("CARGO_PKG_VERSION"),
-        node = args.node_name,
-        "starting"
-    );
-    Ok(seine_agent::run(&seine_agent::Options {
-        config,
-        node_name: args.node_name,
-        state_dir: args.state_dir,
-        cni_bin_dir: args.cni_bin_dir,
-        cni_conf_dir: args.cni_conf_dir,
-        namespace: args.namespace,
-        token_file: args.token_file,
-        log_dir: args.log_dir,
-    })?)
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn controller(args: ControllerArgs) -> anyhow::Result<()> {
-    args.logging.start();
-    let config = ControllerConfig::load(&args.config)?;
-    tracing::info!(
-        version = env!("CARGO_PKG_VERSION"),
-        identity = args.identity,
-        "starting"
-    );
-    Ok(seine_controller::run(&seine_controller::Options {
-        config,
-        namespace: args.namespace,
-        identity: args.identity,
-    })?)
+    #[test]
+    fn no_two_flags_clash() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn the_reference_has_every_command_and_flag() {
+        fn check(command: &clap::Command, path: &str, reference: &str) {
+            let flags = command.get_arguments().filter(|it| !it.is_hide_set());
+            for flag in flags.filter_map(clap::Arg::get_long) {
+                assert!(reference.contains(&format!("--{flag}")), "{path} --{flag}");
+            }
+            for child in command.get_subcommands().filter(|it| !it.is_hide_set()) {
+                let name = format!("{path} {}", child.get_name());
+                let listed = reference.contains(name.trim_start_matches("seine "));
+                assert!(listed, "{name}");
+                if !["agent", "controller", "ovs"].contains(&child.get_name()) {
+                    check(child, &name, reference);
+                }
+            }
+        }
+        check(
+            &Cli::command(),
+            "seine",
+            include_str!("../../../docs/cli.md"),
+        );
+    }
 }

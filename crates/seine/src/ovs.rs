@@ -7,7 +7,7 @@ use clap::{Subcommand, ValueEnum};
 use nix::sys::signal::{SigSet, Signal};
 use seine_ovs::daemon::{RunDir, Supervisor};
 
-use crate::Logging;
+use crate::logging::Logging;
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -106,10 +106,11 @@ fn the_agent_follows_objects_and_writes_only_status_and_events(cluster: &Cluster
         ("list watch", "endpointslices nodes servicecidrs services"),
         ("list watch", "egresses.antrea externalippools.antrea"),
         ("patch", "egresses/status.antrea"),
+        ("create", "events"),
+        ("get create update", "antreaagentinfos.antrea"),
         // The lab has NodePortLocal on.
         ("list watch", "pods"),
         ("patch", "pods/status"),
-        ("create patch", "events"),
     ]);
     assert_eq!(of_agent(cluster)?, everywhere);
     let own = rights(&[(
@@ -143,7 +144,8 @@ fn the_controller_writes_only_status_allocations_and_its_own_objects(
             "patch",
             "egresses.antrea egresses/status.antrea externalippools/status.antrea",
         ),
-        ("create", "tiers.antrea tokenreviews"),
+        ("create", "events tiers.antrea tokenreviews"),
+        ("get create update", "antreacontrollerinfos.antrea"),
         (
             "get list watch patch",
             "mutatingwebhookconfigurations:seine validatingwebhookconfigurations:seine",

@@ -41,8 +41,8 @@ use gossip::{Gossip, Handle, Input};
 use keeper::{Keeper, Start};
 pub use listing::Listing;
 pub use nodes::NodeFacts;
-pub use report::Figures;
 use report::Report;
+pub use report::{Figures, Standing, View};
 use saved::{Saved, Store};
 pub use sources::Shared;
 
@@ -180,6 +180,11 @@ impl Context<'_> {
 impl Gauges {
     pub fn figures(&self) -> Option<Figures> {
         self.0.as_ref().map(|(report, _)| report.borrow().figures)
+    }
+
+    /// `None` where Egress is off.
+    pub fn view(&self) -> Option<View> {
+        (self.0.as_ref()).map(|(report, _)| report.borrow().view.clone())
     }
 
     /// Why the rows are not complete.

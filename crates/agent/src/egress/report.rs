@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Instant;
 
+use seine_api::egress::KEY_SECRET;
 use seine_membership::{Counters, MemberState, NoOwner};
 use seine_model::{MacAddr, WriteError};
 
@@ -21,6 +22,24 @@ pub enum Standing {
     NoOwner(NoOwner),
     /// Only this other Node can hold it, and its agent has long been silent.
     OwnerAway(String),
+}
+
+impl Standing {
+    /// What an operator must act on.
+    pub fn trouble(&self) -> Option<String> {
+        Some(match self {
+            Self::Held | Self::Pending => return None,
+            Self::Failing(error) => format!("it cannot be put on this Node: {error}"),
+            Self::Contested(mac) => {
+                format!(
+                    "the host at {mac} answers for it: take it out of the pool, or off that host"
+                )
+            }
+            Self::NoKey => format!("there is no key to gossip with: see the Secret {KEY_SECRET}"),
+            Self::NoOwner(reason) => format!("no Node can hold it: {reason}"),
+            Self::OwnerAway(owner) => format!("only {owner} can hold it, and its agent is away"),
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -46,6 +65,8 @@ pub struct Figures {
     pub keys: usize,
     pub members: [(&'static str, usize); 4],
     pub deaths: u64,
+    /// Addresses taken from a Node that was not alive.
+    pub failovers: u64,
     pub datagrams: Counters,
 }
 

@@ -6,11 +6,10 @@ use std::time::Duration;
 use futures::future::{LocalBoxFuture, OptionFuture};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference, Pod};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
+use k8s_openapi::api::core::v1::{ObjectReference, Pod};
+use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
-use seine_kubernetes::{Guarded, ObjectName, Retry};
+use seine_kubernetes::{Guarded, ObjectName, Retry, Warning};
 use seine_model::WriteError;
 use serde_json::json;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -185,46 +184,31 @@ async fn annotate(client: Client, pod: ObjectName, uid: String, text: Option<Str
     }
 }
 
-async fn report(client: Client, event: Event) -> Outcome {
-    let namespace = event.metadata.namespace.as_deref().unwrap_or_default();
-    let events = Api::<Event>::namespaced(client, namespace);
-    match events.create(&PostParams::default(), &event).await {
-        Ok(_) => Outcome::Done,
+async fn report(client: Client, warning: Warning) -> Outcome {
+    match warning.publish(client).await {
+        Ok(()) => Outcome::Done,
         Err(error) => Outcome::Failed(error.into()),
     }
 }
 
-fn event(pod: &ObjectName, uid: String, node: &str, lack: &Lack) -> Event {
+fn event(pod: &ObjectName, uid: String, node: &str, lack: &Lack) -> Warning {
     let reason = match lack.shortage {
         Shortage::RangeFull(_) => "NodePortLocalRangeFull",
         Shortage::TooMany => "NodePortLocalTooManyPorts",
         Shortage::CannotReserve(_) => "NodePortLocalReservationFailed",
     };
-    let (namespace, now) = (pod.namespace().map(str::to_owned), jiff::Timestamp::now());
-    Event {
-        metadata: ObjectMeta {
-            generate_name: Some("node-port-local-".to_owned()),
-            namespace: namespace.clone(),
-            ..ObjectMeta::default()
-        },
-        involved_object: ObjectReference {
+    Warning {
+        about: ObjectReference {
             api_version: Some("v1".to_owned()),
             kind: Some("Pod".to_owned()),
-            namespace,
+            namespace: pod.namespace().map(str::to_owned),
             name: Some(pod.name().to_owned()),
             uid: Some(uid),
             ..ObjectReference::default()
         },
-        type_: Some("Warning".to_owned()),
-        reason: Some(reason.to_owned()),
-        message: Some(lack.to_string()),
-        source: Some(EventSource {
-            component: Some(COMPONENT.to_owned()),
-            host: Some(node.to_owned()),
-        }),
-        count: Some(1),
-        first_timestamp: Some(Time(now)),
-        last_timestamp: Some(Time(now)),
-        ..Event::default()
+        reason: reason.to_owned(),
+        message: lack.to_string(),
+        component: COMPONENT,
+        host: Some(node.to_owned()),
     }
 }

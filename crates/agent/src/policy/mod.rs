@@ -28,7 +28,7 @@ use crate::saved::{self, SavedView, Unusable};
 pub use gate::NotAdmitted;
 use index::Index;
 pub use index::{AddressAdvice, Identity, Occupant};
-pub use listing::Figures;
+pub use listing::{Figures, GroupUse};
 use log::Names;
 use report::Reporter;
 

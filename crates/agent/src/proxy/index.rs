@@ -111,6 +111,12 @@ impl Index {
         dirty.map(|port| (port, self.check(port))).collect()
     }
 
+    /// The Service that has a frontend.
+    pub fn owner(&self, frontend: Frontend) -> Option<(&ObjectName, Role)> {
+        let claim = self.claims.winner(frontend)?;
+        Some((&claim.service, claim.role))
+    }
+
     fn addresses_changed(&mut self) {
         self.dirty.add(self.services.values().filter(|service| {
             (service.exposure.as_ref()).is_some_and(|it| it.depends_on_addresses())

@@ -6,6 +6,7 @@ mod addresses;
 mod aliases;
 mod choice;
 mod claims;
+mod directory;
 mod exposure;
 mod health;
 mod index;
@@ -33,6 +34,7 @@ use crate::reconcile::Rows;
 use crate::{Error, Options};
 use addresses::NodePortAddresses;
 use aliases::Aliases;
+pub use directory::{Directory, Served, serve};
 pub use health::Figures;
 use health::Health;
 use index::Index;
@@ -57,6 +59,7 @@ pub struct Shared {
     pub address_changes: watch::Receiver<()>,
     /// Gets the addresses that are left to another proxy.
     pub left: watch::Sender<Listing<Vec<IpAddr>>>,
+    pub directory: Directory,
 }
 
 pub struct Feature<'a> {
@@ -126,7 +129,7 @@ impl<'a> Feature<'a> {
         let mut retry = tokio::time::interval(health::RETRY);
         retry.set_missed_tick_behavior(MissedTickBehavior::Delay);
 
-        let mut index = Index::default();
+        let index = || shared.directory.0.borrow_mut();
         // Those that Egress has not been told of.
         let mut left = Vec::new();
         let (mut has_services, mut has_slices, mut has_location) = (false, false, false);
@@ -138,12 +141,12 @@ impl<'a> Feature<'a> {
                     for Change { name, now } in changes {
                         let (own, others) = now.map_or((None, None), |it| (it.own, it.left));
                         left.push(Change { name: name.clone(), now: others });
-                        index.set_service(Change { name, now: own });
+                        index().set_service(Change { name, now: own });
                     }
                     has_services = true;
                 }
                 Some(changes) = slices.next() => {
-                    changes.into_iter().for_each(|change| index.set_slice(change));
+                    changes.into_iter().for_each(|change| index().set_slice(change));
                     has_slices = true;
                 }
                 Ok(()) = shared.location.changed() => {
@@ -151,7 +154,7 @@ impl<'a> Feature<'a> {
                         if let Some(health) = self.health() {
                             health.set_leaving(location.leaving);
                         }
-                        index.set_location(location);
+                        index().set_location(location);
                         has_location = true;
                     }
                 }
@@ -162,7 +165,7 @@ impl<'a> Feature<'a> {
                             health.set_addresses(all.addresses.chosen().clone());
                         }
                     }
-                    index.set_host_addresses(own);
+                    index().set_host_addresses(own);
                     has_addresses = true;
                 }
                 true = async { settled.wait_for(Option::is_some).await.is_ok() }, if !written => {
@@ -183,7 +186,7 @@ impl<'a> Feature<'a> {
                 (shared.left).send_if_modified(|all| all.apply(mem::take(&mut left)));
             }
             if has_services && has_slices && has_location && has_addresses {
-                self.send(&mut index);
+                self.send(&mut index());
                 if !mem::replace(&mut in_sync, true) {
                     rows.in_sync(Kind::Service);
                 }

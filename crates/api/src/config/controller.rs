@@ -8,7 +8,8 @@ use super::scalar::{self, Parsed, boolean, port};
 use super::table::Key::{self, Idle, MissingGated, MissingUnless, Read, ReadSeveral};
 use super::table::Shape::{Bool, Number, Text, Texts};
 use super::table::{GateSetter, Settings, set};
-use super::{ConfigError, reader};
+use super::{ConfigError, gates, reader};
+use crate::query::FeatureGate;
 
 const DEFAULT_API_PORT: u16 = 10349;
 const YEAR_IN_HOURS: u64 = 365 * 24;
@@ -37,6 +38,14 @@ impl ControllerConfig {
     /// Like [`Self::load`], from a file's content.
     pub fn parse(bytes: &[u8]) -> Result<Self, ConfigError> {
         reader::parse(bytes)
+    }
+
+    pub fn feature_gates(&self) -> Vec<FeatureGate> {
+        let own = [
+            ("AntreaPolicy", self.antrea_policy),
+            ("Egress", self.egress),
+        ];
+        gates::list(&own, None)
     }
 }
 

@@ -4,6 +4,7 @@
 
 use super::error::lacks;
 use super::scalar::Parsed;
+use crate::query::{FeatureGate, GateStatus};
 
 pub const SECTION: &str = "featureGates";
 
@@ -61,6 +62,27 @@ pub const GATES: &[(&str, Gate)] = &[
     ("SupportBundleCollection", Missing),
     ("TrafficControl", Missing),
 ];
+
+/// The gates that concern one program, by name. `own` says whether each of its switches is on.
+pub fn list(own: &[(&str, bool)], has_proxy: Option<bool>) -> Vec<FeatureGate> {
+    let switch = |on| match on {
+        true => GateStatus::Enabled,
+        false => GateStatus::Disabled,
+    };
+    let gates = GATES.iter().filter_map(|(name, gate)| {
+        let status = match gate {
+            Read => switch(own.iter().find(|(own, _)| own == name)?.1),
+            PartOfProxy | Locked => switch(has_proxy?),
+            Idle => GateStatus::NoEffect,
+            Missing => GateStatus::Unsupported,
+        };
+        let name = (*name).to_owned();
+        Some(FeatureGate { name, status })
+    });
+    let mut gates = Vec::from_iter(gates);
+    gates.sort_by(|a, b| a.name.cmp(&b.name));
+    gates
+}
 
 impl Gate {
     /// Whether Seine can do as the gate says.

@@ -1,12 +1,13 @@
 //! The CustomResourceDefinitions. The types hold every field that any kind has in any place; here
 //! each kind is cut down to those that it has in Antrea.
 
-use k8s_openapi::Resource;
+use kube::api::ApiResource;
 use serde_json::{Value, json};
 
 use super::schema::{self, at, omit};
 use super::{
-    ClusterGroup, ClusterNetworkPolicy, Egress, ExternalIpPool, Group, NetworkPolicy, Tier, checks,
+    AgentInfo, ClusterGroup, ClusterNetworkPolicy, ControllerInfo, Egress, ExternalIpPool, Group,
+    NetworkPolicy, Tier, checks,
 };
 
 /// As JSON. The chart's `crds` folder holds a copy.
@@ -32,13 +33,77 @@ pub fn definitions() -> [Value; 7] {
     ]
 }
 
-fn definition<K: Resource>(
+/// The same, of the kinds that only Seine writes.
+pub fn info_definitions() -> [Value; 2] {
+    let columns = |conditions: &str, healthy: &str, wide: [(&str, &str, &str); 2]| {
+        let path = format!(".{conditions}[?(@.type=='{healthy}')]");
+        let mut columns = vec![
+            json!({"name": "Healthy", "type": "string", "jsonPath": format!("{path}.status")}),
+            json!({"name": "Last Heartbeat", "type": "date",
+                "jsonPath": format!("{path}.lastHeartbeatTime")}),
+        ];
+        let both = [
+            ("Version", "string", ".version"),
+            ("Node", "string", ".nodeRef.name"),
+        ];
+        columns.extend(both.into_iter().chain(wide).map(|(name, type_, path)| {
+            json!({"name": name, "type": type_, "jsonPath": path, "priority": 1})
+        }));
+        columns
+    };
+    let agent = [
+        ("Num Pods", "integer", ".localPodNum"),
+        ("Subnets", "string", ".nodeSubnets"),
+    ];
+    let controller = [
+        ("Connected Agents", "integer", ".connectedAgentNum"),
+        (
+            "Num Network Policies",
+            "integer",
+            ".networkPolicyControllerInfo.networkPolicyNum",
+        ),
+    ];
+    [
+        describe(
+            &AgentInfo::resource(),
+            "Cluster",
+            &["aai"],
+            schema::of::<AgentInfo>(),
+            columns("agentConditions", "AgentHealthy", agent),
+        ),
+        describe(
+            &ControllerInfo::resource(),
+            "Cluster",
+            &["aci"],
+            schema::of::<ControllerInfo>(),
+            columns("controllerConditions", "ControllerHealthy", controller),
+        ),
+    ]
+}
+
+fn definition<K: kube::Resource<DynamicType = ()>>(
     scope: &str,
     short_names: &[&str],
     schema: Value,
     columns: Vec<Value>,
 ) -> Value {
-    let mut version = json!({"name": K::VERSION, "served": true, "storage": true});
+    describe(
+        &ApiResource::erase::<K>(&()),
+        scope,
+        short_names,
+        schema,
+        columns,
+    )
+}
+
+fn describe(
+    resource: &ApiResource,
+    scope: &str,
+    short_names: &[&str],
+    schema: Value,
+    columns: Vec<Value>,
+) -> Value {
+    let mut version = json!({"name": resource.version, "served": true, "storage": true});
     if schema["properties"].get("status").is_some() {
         version["subresources"] = json!({"status": {}});
     }
@@ -49,14 +114,14 @@ fn definition<K: Resource>(
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("{}.{}", K::URL_PATH_SEGMENT, K::GROUP)},
+        "metadata": {"name": format!("{}.{}", resource.plural, resource.group)},
         "spec": {
-            "group": K::GROUP,
+            "group": resource.group,
             "scope": scope,
             "names": {
-                "kind": K::KIND,
-                "plural": K::URL_PATH_SEGMENT,
-                "singular": K::KIND.to_lowercase(),
+                "kind": resource.kind,
+                "plural": resource.plural,
+                "singular": resource.kind.to_lowercase(),
                 "shortNames": short_names,
             },
             "versions": [version],

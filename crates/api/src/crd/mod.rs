@@ -7,6 +7,7 @@ mod checks;
 mod definition;
 mod egress;
 mod group;
+mod info;
 mod json;
 mod peer;
 mod policy;
@@ -18,9 +19,13 @@ mod status;
 mod tier;
 mod traffic;
 
-pub use definition::definitions;
+pub use definition::{definitions, info_definitions};
 pub use egress::{Bandwidth, EgressSpec, EgressStatus};
 pub use group::GroupSpec;
+pub use info::{
+    AgentInfo, CONTROLLER_INFO_NAME, ControllerInfo, Heartbeat, InfoReference, NetworkInfo,
+    OvsInfo, PolicyCounts,
+};
 pub use json::Integer;
 pub use peer::{
     AppliedTo, IpBlock, NamespaceMatch, ObjectReference, Peer, PeerNamespaces, PeerService, Scope,

@@ -1,6 +1,7 @@
 //! What can be said to the hub.
 
 use seine_api::protocol::{Attachments, Batch, Report};
+use seine_api::query::{ControllerStatus, Lag};
 use seine_policy::{Input, Name};
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -41,6 +42,8 @@ pub(super) enum Event {
     /// The sender is dropped once the news is taken in. A stream reads no more until then.
     News(StreamId, News, oneshot::Sender<()>),
     Closed(StreamId),
+    Status(oneshot::Sender<ControllerStatus>),
+    Lags(oneshot::Sender<Vec<Lag>>),
 }
 
 #[derive(Clone)]
@@ -64,6 +67,21 @@ impl Handle {
 
     pub async fn landed(&self, write: Write, outcome: Outcome) {
         self.send(Event::Landed(Box::new(write), outcome)).await;
+    }
+
+    /// This and [`Self::lags`] take time in proportion to the number of policies.
+    pub async fn status(&self) -> ControllerStatus {
+        self.ask(Event::Status).await
+    }
+
+    pub async fn lags(&self) -> Vec<Lag> {
+        self.ask(Event::Lags).await
+    }
+
+    async fn ask<T: Default>(&self, question: fn(oneshot::Sender<T>) -> Event) -> T {
+        let (sender, answer) = oneshot::channel();
+        self.send(question(sender)).await;
+        answer.await.unwrap_or_default()
     }
 
     /// It does not wait for the hub, which may be busy.

@@ -5,6 +5,7 @@ use std::future::pending;
 use std::time::{Duration, Instant, SystemTime};
 
 use seine_api::protocol::Attachments;
+use seine_api::query::ControllerStatus;
 use seine_model::policy::PolicyKind;
 use seine_policy::{Index, Input, Name};
 use tokio::sync::{mpsc, watch};
@@ -137,6 +138,19 @@ impl Hub {
                 News::Report(report) => self.statuses.ledger.report(&stream.node, report),
             },
             Event::Closed(stream) => self.end_stream(&stream.node, Refusal::Ended),
+            // The caller may have stopped waiting.
+            Event::Status(answer) => drop(answer.send(self.status())),
+            Event::Lags(answer) => drop(answer.send(self.statuses.lags())),
+        }
+    }
+
+    fn status(&self) -> ControllerStatus {
+        ControllerStatus {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            leading: self.served.borrow().is_some(),
+            agents: self.followers.len(),
+            policies: self.index.policy_count(),
+            ..self.statuses.phases()
         }
     }
 
@@ -192,7 +206,7 @@ impl Hub {
         self.serve_term(term);
 
         for due in self.statuses.take_writes(Instant::now(), SystemTime::now()) {
-            self.metrics.status_writes.inc();
+            self.metrics.count_write(&due.subject);
             write(due);
         }
         self.serve_streams();
@@ -200,7 +214,11 @@ impl Hub {
     }
 
     fn settle(&mut self) {
+        let start = Instant::now();
         let settled = self.index.settle();
+        if !settled.nodes.is_empty() || !settled.policies.is_empty() {
+            (self.metrics.compute_seconds).observe(start.elapsed().as_secs_f64());
+        }
         for node in &settled.nodes {
             self.followers.wake(node);
         }

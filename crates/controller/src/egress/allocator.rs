@@ -122,11 +122,7 @@ impl Allocator {
             exists
         });
         for (name, egress) in &self.cluster.egresses {
-            let now = seine_policy::Egress {
-                created: egress.created,
-                applied_to: egress.applied_to.clone(),
-                exits: standing.exits(name, egress),
-            };
+            let now = standing.projection(name, egress);
             if self.told.get(name) != Some(&now) {
                 self.told.insert(name.clone(), now.clone());
                 inputs.push(Input::Egress(name.clone(), Some(now)));

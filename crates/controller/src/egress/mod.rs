@@ -9,9 +9,9 @@ mod allocator;
 mod feed;
 pub mod grant;
 pub mod key;
-mod objects;
+pub mod objects;
 mod plan;
-mod standing;
+pub mod standing;
 #[cfg(test)]
 mod tests;
 mod vacancy;

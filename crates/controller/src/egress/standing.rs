@@ -98,6 +98,14 @@ impl<'a> Standing<'a> {
         Some(Obstacle::Taken(address, other.clone()))
     }
 
+    pub fn projection(&self, name: &Name, egress: &Egress) -> seine_policy::Egress {
+        seine_policy::Egress {
+            created: egress.created,
+            applied_to: egress.applied_to.clone(),
+            exits: self.exits(name, egress),
+        }
+    }
+
     pub fn exits(&self, name: &Name, egress: &Egress) -> DualStack<Exit> {
         let obstacle = self.obstacle(name, egress);
         let ranges = egress.pool.as_ref().and_then(|it| self.ranges(it).ok());

@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use kube::api::{Patch, PatchParams};
+use kube::api::{ObjectMeta, Patch, PatchParams};
 use kube::core::Request;
 use kube::{Client, Resource};
 use seine_api::crd::{Egress, ExternalIpPool};
+use seine_api::egress::IP_ALLOCATED;
 use seine_kubernetes::Guarded;
 use serde_json::{Value, json};
 
 use super::allocator::{Edit, Outcome, Subject, Write};
 use super::grant::ANNOTATION;
+use crate::events;
 use crate::request::{Failure, within};
 
 /// Longer than the API server waits for a webhook, so that its error is the one logged.
@@ -21,11 +23,15 @@ const FENCE: &str = "seine.internal/fence";
 
 pub async fn write(client: &Client, write: &Write) -> Outcome {
     match within(REQUEST_LIMIT, send(client, write)).await {
-        Ok(version) if version == write.version => Outcome::Refused(
+        Ok(after) if after.resource_version.as_ref() == Some(&write.version) => Outcome::Refused(
             "the write changed nothing: does a webhook or the CRD's schema drop it?".to_owned(),
         ),
-        Ok(_) => {
+        Ok(after) => {
             log(write);
+            if let Edit::Conditions(conditions) = &write.edit {
+                let ours = conditions.iter().filter(|it| it.type_ == IP_ALLOCATED);
+                events::warn_of(client, "Egress", &after, ours);
+            }
             Outcome::Superseded
         }
         Err(Failure::Conflict | Failure::Refused { code: 404, .. }) => Outcome::Superseded,
@@ -51,8 +57,8 @@ fn log(write: &Write) {
     }
 }
 
-/// Gives the object's version after the write.
-async fn send(client: &Client, write: &Write) -> kube::Result<String> {
+/// Gives the object's metadata after the write.
+async fn send(client: &Client, write: &Write) -> kube::Result<ObjectMeta> {
     let (path, name) = match &write.subject {
         Subject::Egress(name) => (Egress::url_path(&(), None), name),
         Subject::Pool(name) => (ExternalIpPool::url_path(&(), None), name),
@@ -70,8 +76,7 @@ async fn send(client: &Client, write: &Write) -> kube::Result<String> {
     };
     // Either kind will do for the metadata, which is kept even of what cannot be read.
     let answer = client.request::<Guarded<Egress>>(request.map_err(kube::Error::BuildRequest)?);
-    let version = answer.await?.meta().resource_version.clone();
-    Ok(version.unwrap_or_default())
+    Ok(answer.await?.meta().clone())
 }
 
 /// A merge patch.

@@ -10,6 +10,13 @@ pub fn cluster_group(group: &crd::ClusterGroup) -> GroupSpec {
     project(&group.spec, None)
 }
 
+pub fn unreadable_group(error: &str) -> GroupSpec {
+    GroupSpec::Defective(Defect {
+        field: "spec".to_owned(),
+        reason: format!("Seine cannot read this object: {error}"),
+    })
+}
+
 pub fn group(group: &crd::Group) -> GroupSpec {
     let home = shared::name(group.metadata.namespace.as_deref().unwrap_or_default());
     project(&group.spec, Some(&home))

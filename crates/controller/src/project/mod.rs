@@ -14,7 +14,7 @@ mod unreadable;
 use seine_api::project::{field, selector, shared};
 
 pub use cluster::{namespace, node, pod, service, tier};
-pub use group::{cluster_group, group, group_defects};
+pub use group::{cluster_group, group, group_defects, unreadable_group};
 pub use kubernetes::kubernetes_policy;
 pub use policy::{cluster_policy, namespaced_policy, policy_defects, tier_name};
 pub use rule_name::missing_rule_names;

@@ -64,6 +64,34 @@ pub struct Verdict<'a> {
     pub unheard: bool,
 }
 
+impl Policy {
+    fn lag(&self, name: &Name, node: Option<&Node>) -> Option<String> {
+        let (id, wanted) = (self.standing.id, self.standing.generation);
+        let report = node.and_then(|node| node.holdings.get(&id)?.report.as_ref());
+        let holds = match (report, self.leaving.contains(name)) {
+            (
+                Some(Realization {
+                    generation,
+                    failure: Some(failure),
+                }),
+                leaving,
+            ) if leaving || *generation == wanted => {
+                return Some(failure.clone());
+            }
+            (_, true) => "it may still enforce rules that no longer apply there".to_owned(),
+            (Some(report), _) if report.generation == wanted => return None,
+            (Some(report), _) => {
+                format!("it enforces generation {}, not {wanted}", report.generation)
+            }
+            (None, _) => format!("it has not reported generation {wanted}"),
+        };
+        Some(match node.is_some_and(|node| node.connected) {
+            true => format!("its agent is connected, but {holds}"),
+            false => format!("its agent is not connected, and {holds}"),
+        })
+    }
+}
+
 impl Ledger {
     pub fn set_standing(&mut self, name: &PolicyName, standing: Option<Standing>) {
         let id = standing.as_ref().map(|standing| standing.id);
@@ -269,6 +297,15 @@ impl Ledger {
         let ids = mem::take(&mut self.changed).into_iter();
         ids.filter_map(|id| Some(self.policies.get(&id)?.name.clone()))
             .collect()
+    }
+
+    /// The Nodes that keep a policy from being Realized, each with why.
+    pub fn lags(&self, name: &PolicyName) -> impl Iterator<Item = (&Name, String)> + use<'_> {
+        let policy = self.ids.get(name).and_then(|id| self.policies.get(id));
+        policy.into_iter().flat_map(move |policy| {
+            let nodes = policy.standing.span.iter().chain(&policy.leaving);
+            nodes.filter_map(move |name| Some((name, policy.lag(name, self.nodes.get(name))?)))
+        })
     }
 
     pub fn verdict(&self, name: &PolicyName) -> Option<Verdict<'_>> {

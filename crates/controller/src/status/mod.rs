@@ -4,6 +4,7 @@
 //! has left with old rules.
 
 mod ledger;
+mod listing;
 mod outbox;
 mod render;
 #[cfg(test)]

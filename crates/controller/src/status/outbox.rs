@@ -47,6 +47,10 @@ impl Outbox {
         self.slots.keys()
     }
 
+    pub fn all(&self) -> impl Iterator<Item = (&Subject, &Stored)> {
+        (self.slots.iter()).map(|(subject, slot)| (subject, &slot.stored))
+    }
+
     /// Takes in what the watch delivered.
     pub fn observe(&mut self, subject: &Subject, stored: Option<Stored>) {
         let Some(stored) = stored else {

@@ -6,10 +6,11 @@ use hyper::header::{ACCEPT, HeaderValue};
 use kube::api::{Patch, PatchParams};
 use kube::core::{DynamicObject, Request};
 use kube::{Client, Resource};
-use seine_api::crd::{ClusterGroup, ClusterNetworkPolicy, Group, NetworkPolicy};
+use seine_api::crd::{ClusterGroup, ClusterNetworkPolicy, Condition, Group, NetworkPolicy};
 use serde_json::json;
 
-use super::{Outcome, Subject, Write};
+use super::{Outcome, Status, Subject, Write};
+use crate::events;
 use crate::request::{Failure, within};
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(10);
@@ -18,11 +19,28 @@ const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadata;g=meta.k8
 
 pub async fn write(client: &Client, write: &Write) -> Outcome {
     match within(REQUEST_LIMIT, send(client, write)).await {
-        Ok(object) => Outcome::Written {
-            version: object.metadata.resource_version.unwrap_or_default(),
-        },
+        Ok(object) => {
+            let (kind, conditions) = kind_and_conditions(write);
+            events::warn_of(client, kind, &object.metadata, conditions);
+            Outcome::Written {
+                version: object.metadata.resource_version.unwrap_or_default(),
+            }
+        }
         Err(Failure::Conflict | Failure::Refused { code: 404, .. }) => Outcome::Outdated,
         Err(failure) => Outcome::Failed(failure.to_string()),
+    }
+}
+
+fn kind_and_conditions(write: &Write) -> (&'static str, &[Condition]) {
+    let kind = match &write.subject {
+        Subject::Policy(policy) if policy.namespace.is_none() => "ClusterNetworkPolicy",
+        Subject::Policy(_) => "NetworkPolicy",
+        Subject::Group(group) if group.namespace.is_none() => "ClusterGroup",
+        Subject::Group(_) => "Group",
+    };
+    match &write.status {
+        Status::Policy(status) => (kind, &status.conditions),
+        Status::Group(status) => (kind, &status.conditions),
     }
 }
 

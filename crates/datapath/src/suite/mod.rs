@@ -28,6 +28,7 @@ mod services;
 mod sources;
 mod steering;
 mod tunnels;
+mod watching;
 
 use std::any::Any;
 
@@ -229,6 +230,11 @@ behaviours! {
         counts_outlive_their_connections_and_the_agent,
         a_logged_rule_reports_each_connection_or_attempt_once,
         the_log_limit_loses_events_and_no_connection,
+    }
+    watching {
+        a_watcher_sees_each_new_connection_and_denial_with_its_rule,
+        a_watcher_sees_why_else_a_packet_is_dropped,
+        nothing_is_seen_once_nobody_watches_or_the_agent_is_new,
     }
     policy_gateway {
         a_node_reaches_its_own_pods_whatever_their_policy,

@@ -1,32 +1,32 @@
-//! What the switch leaves to the agent: logs, refusals and neighbour advertisements.
+//! What the switch leaves to the agent: logs, sightings, refusals and neighbour advertisements.
 //!
 //! [`crate::render::trap`] has the flows. No allowed packet waits for any of it.
 
 mod answer;
+mod notes;
 
 use std::io::{self, Read};
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use nix::libc::ETH_P_ALL;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{LinkAddr, bind, setsockopt, sockopt};
-use seine_datapath::{Ends, Event, Events, Judged};
+use seine_datapath::{Event, Events};
 use seine_model::wiring::{AGENT_DUCT, GATEWAY_MAC};
-use seine_model::{MacAddr, PodLink, WriteError};
+use seine_model::{MacAddr, WriteError};
 use socket2::{Domain, Socket, Type};
 
 use self::answer::Packet;
+use self::notes::Notes;
 use crate::daemon::Error;
 use crate::edge::mac_number;
 use crate::pipeline::subject_of;
-use crate::render::policy::{Number, Numbers};
+use crate::render::policy::Numbers;
 use crate::render::trap::{self, Errand};
 
 /// Events that wait for their reader.
@@ -34,16 +34,9 @@ const BACKLOG: usize = 8192;
 const SOCKET_BUFFER: usize = 8 << 20;
 
 pub struct Errands {
-    log: Log,
+    notes: Notes,
     events: Arc<Mutex<Receiver<Event>>>,
     listener: Option<Listener>,
-}
-
-#[derive(Clone)]
-struct Log {
-    numbers: Numbers,
-    events: SyncSender<Event>,
-    lost: Arc<AtomicU64>,
 }
 
 struct Listener {
@@ -57,11 +50,7 @@ impl Errands {
     pub fn new(numbers: Numbers) -> Self {
         let (events, receiver) = mpsc::sync_channel(BACKLOG);
         Self {
-            log: Log {
-                numbers,
-                events,
-                lost: Arc::default(),
-            },
+            notes: Notes::new(numbers, events),
             events: Arc::new(Mutex::new(receiver)),
             listener: None,
         }
@@ -83,12 +72,12 @@ impl Errands {
         }
         let socket = open(&link)?;
         let (running, ended) = UnixStream::pair()?;
-        let log = self.log.clone();
+        let mut notes = self.notes.clone();
         let thread = thread::Builder::new().name("ovs-errands".into());
         self.listener = Some(Listener {
             link: link.ifindex(),
             running,
-            thread: Some(thread.spawn(move || serve(&socket, &ended, &log))?),
+            thread: Some(thread.spawn(move || serve(&socket, &ended, &mut notes))?),
         });
         Ok(())
     }
@@ -98,7 +87,11 @@ impl Errands {
     }
 
     pub fn lost(&self) -> u64 {
-        self.log.lost.load(Ordering::Relaxed)
+        self.notes.unlogged()
+    }
+
+    pub fn unseen(&self) -> u64 {
+        self.notes.unseen()
     }
 }
 
@@ -122,7 +115,7 @@ fn open(link: &LinkAddr) -> io::Result<Socket> {
     Ok(socket)
 }
 
-fn serve(mut socket: &Socket, ended: &UnixStream, log: &Log) {
+fn serve(mut socket: &Socket, ended: &UnixStream, notes: &mut Notes) {
     let mut frame = [0; trap::COPIED as usize];
     loop {
         let mut both = [socket.as_fd(), ended.as_fd()].map(|it| PollFd::new(it, PollFlags::POLLIN));
@@ -132,7 +125,7 @@ fn serve(mut socket: &Socket, ended: &UnixStream, log: &Log) {
         let Ok(length) = socket.read(&mut frame) else {
             continue;
         };
-        if let Some(answer) = run(&frame[..length], log)
+        if let Some(answer) = run(&frame[..length], notes)
             && let Err(error) = socket.send(&answer)
         {
             tracing::debug!(%error, "cannot answer a packet");
@@ -141,7 +134,7 @@ fn serve(mut socket: &Socket, ended: &UnixStream, log: &Log) {
 }
 
 /// Returns the frame to send back.
-fn run(frame: &[u8], log: &Log) -> Option<Vec<u8>> {
+fn run(frame: &[u8], notes: &mut Notes) -> Option<Vec<u8>> {
     let (destination, rest) = frame.split_first_chunk::<6>()?;
     let (source, rest) = rest.split_first_chunk::<6>()?;
     let (ethertype, rest) = rest.split_first_chunk::<2>()?;
@@ -156,7 +149,15 @@ fn run(frame: &[u8], log: &Log) -> Option<Vec<u8>> {
 
     let (to, answer) = match errand {
         Errand::Log => {
-            log.note(&packet, number(destination), subject()?);
+            notes.log(&packet, number(destination), subject()?);
+            return None;
+        }
+        Errand::Served => {
+            notes.expect(&packet);
+            return None;
+        }
+        Errand::Seen => {
+            notes.sight(&packet, number(source), number(destination));
             return None;
         }
         Errand::Refuse => (*destination, packet.refuse()?),
@@ -166,33 +167,6 @@ fn run(frame: &[u8], log: &Log) -> Option<Vec<u8>> {
     };
     let from = GATEWAY_MAC.0;
     Some([&to[..], &from, ethertype, &answer].concat())
-}
-
-impl Log {
-    fn note(&self, packet: &Packet<'_>, details: u128, subject: PodLink) {
-        let Some(rule) = self.numbers.rule(Number(trap::RULE.read(details) as u32)) else {
-            self.lost.fetch_add(1, Ordering::Relaxed);
-            return;
-        };
-        let server_port = trap::SERVER_PORT.read(details) as u16;
-        let (from, to) = packet
-            .ports()
-            .map_or((0, 0), |(from, _)| (from, server_port));
-        let event = Event::Logged(Judged {
-            at: SystemTime::now(),
-            rule,
-            subject,
-            protocol: packet.protocol.0,
-            ends: Ends {
-                source: SocketAddr::new(packet.source, from),
-                destination: SocketAddr::new(packet.destination, to),
-            },
-            length: packet.length,
-        });
-        if self.events.try_send(event).is_err() {
-            self.lost.fetch_add(1, Ordering::Relaxed);
-        }
-    }
 }
 
 struct Reader(Arc<Mutex<Receiver<Event>>>);

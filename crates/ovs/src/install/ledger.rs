@@ -52,6 +52,7 @@ enum Name {
     Exits(u128),
     Policy(u128),
     Services(u128),
+    Watch,
 }
 
 impl Name {
@@ -70,6 +71,7 @@ impl Name {
             Owner::Piece(Topic::Exits, number) => Self::Exits(number),
             Owner::Piece(Topic::Policy, number) => Self::Policy(number),
             Owner::Piece(Topic::Services, number) => Self::Services(number),
+            Owner::Piece(Topic::Watch, _) => Self::Watch,
         })
     }
 
@@ -85,6 +87,7 @@ impl Name {
             Self::Exits(number) => Owner::Piece(Topic::Exits, number),
             Self::Policy(number) => Owner::Piece(Topic::Policy, number),
             Self::Services(number) => Owner::Piece(Topic::Services, number),
+            Self::Watch => Owner::WATCH,
         })
     }
 }

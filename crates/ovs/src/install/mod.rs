@@ -114,6 +114,11 @@ impl Installed {
         owners.filter(move |owner| owner.kind() == kind)
     }
 
+    pub fn held_by(&self, owner: Owner) -> (&[Cookie], &[(GroupId, u64)]) {
+        let entry = self.entries.get(&owner);
+        entry.map_or((&[], &[]), |it| (&it.cookies, &it.groups))
+    }
+
     pub fn flow_count(&self) -> usize {
         self.flows.0.len()
     }

@@ -66,14 +66,18 @@ pub enum Topic {
     Exits,
     Policy,
     Services,
+    Watch,
 }
 
 impl Owner {
+    pub const WATCH: Self = Self::Piece(Topic::Watch, 0);
+
     pub fn kind(self) -> Kind {
         match self {
             Self::Row(row) => row.kind(),
             Self::Piece(Topic::Exits | Topic::Policy, _) => Kind::Policy,
             Self::Piece(Topic::Services, _) => Kind::Service,
+            Self::Piece(Topic::Watch, _) => Kind::Node,
         }
     }
 }
@@ -106,6 +110,7 @@ pub struct Renderers {
     pub policy: Policy,
     pub exits: Exits,
     pub services: Services,
+    pub is_watched: bool,
 }
 
 impl Renderers {
@@ -116,6 +121,7 @@ impl Renderers {
             numbers,
             exits: Exits::default(),
             services: Services::default(),
+            is_watched: false,
         }
     }
 
@@ -141,6 +147,13 @@ impl Renderers {
             all.parts.extend(rendered.parts);
             all.failures.extend(rendered.failures);
         }
+        if kind == Kind::Node && rows.is_none() && self.is_watched {
+            all.parts.push((Owner::WATCH, self.watch()));
+        }
         all
+    }
+
+    pub fn watch(&self) -> Option<Part> {
+        self.is_watched.then(|| Part::from_iter(trap::watching()))
     }
 }

@@ -8,6 +8,7 @@
 //! | To log | The [`Errand`], then the subject | The rule's number, then the server's port |
 //! | To refuse | The errand | The client's link, which the answer carries too |
 //! | To advertise | The errand, then the subject | |
+//! | Seen | The errand, the reason, the answer and the egress rule | The ingress rule, then the server's port |
 
 use seine_model::Family;
 
@@ -23,12 +24,16 @@ pub const SUBJECT: Bits = Field::EthSource.bits(0, reg::SUBJECT.width);
 pub const SERVER_PORT: Bits = Field::EthDestination.bits(0, 16);
 pub const RULE: Bits = Field::EthDestination.bits(16, reg::RULE.width);
 pub const CLIENT_LINK: Bits = Field::EthDestination.bits(0, reg::CLIENT_LINK.width);
+pub const EGRESS_RULE: Bits = Field::EthSource.bits(0, reg::RULE.width);
+pub const REASON: Bits = Field::EthSource.bits(24, reg::REASON.width);
+pub const ANSWER: Bits = Field::EthSource.bits(32, reg::ANSWER.width);
 
 /// Enough of a frame for its headers, and for what an ICMP error quotes.
 pub const COPIED: u16 = 2048;
 
 pub const LOG_METER: u32 = 1;
 pub const ANSWER_METER: u32 = 2;
+pub const WATCH_METER: u32 = 3;
 
 /// Each is the first byte of a local unicast address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,15 +43,20 @@ pub enum Errand {
     Prohibit = 0x32,
     Advertise = 0x42,
     AdvertiseRouter = 0x52,
+    Seen = 0x62,
+    /// Its destination is the endpoint of the [`Self::Seen`] that follows, which has no room for it.
+    Served = 0x72,
 }
 
 impl Errand {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 7] = [
         Self::Log,
         Self::Refuse,
         Self::Prohibit,
         Self::Advertise,
         Self::AdvertiseRouter,
+        Self::Seen,
+        Self::Served,
     ];
 }
 
@@ -61,6 +71,44 @@ pub fn send(errand: Errand, changes: impl IntoIterator<Item = Action>) -> Action
     // Only with such an output does the datapath make a copy. Without, the meter would drop the packet.
     actions.extend([METER.call(), Action::OutputStart(port::AGENT, COPIED)]);
     Action::Clone(actions)
+}
+
+/// The flows that are there while someone watches.
+pub fn watching() -> Vec<Flow> {
+    let describe = [
+        Action::set(Field::EthSource, 0_u8),
+        Action::set(Field::EthDestination, 0_u8),
+        Action::set(ERRAND, Errand::Seen as u8),
+        Action::copy(reg::REASON, REASON),
+        Action::copy(reg::ANSWER, ANSWER),
+        Action::copy(reg::EGRESS_RULES.decided, EGRESS_RULE),
+        Action::copy(reg::INGRESS_RULES.decided, RULE),
+        Action::copy(reg::SERVER_PORT, SERVER_PORT),
+        METER.call(),
+    ];
+    let output = || Action::OutputStart(port::AGENT, COPIED);
+    let tell = |first: &[Action]| [Action::Clone([&describe[..], first, &[output()]].concat())];
+    let metered = is(ERRAND, Errand::Seen as u8);
+    let mut flows = vec![METER.flow(100, metered, [Action::Meter(WATCH_METER)])];
+    for family in Family::ALL {
+        let destination = Field::Destination(family);
+        let served = [
+            Action::set(ERRAND, Errand::Served as u8),
+            Action::Push(destination.into()),
+            Action::copy(reg::SERVER.address(family), destination),
+            output(),
+            Action::Pop(destination.into()),
+            Action::set(ERRAND, Errand::Seen as u8),
+        ];
+        let translated = Match::ip(family)
+            .and(on(reg::FRESH))
+            .and(on(reg::TRANSLATED));
+        flows.extend([
+            table::WATCH.flow(200, translated, tell(&served)),
+            table::WATCH.flow(100, Match::ip(family), tell(&[])),
+        ]);
+    }
+    flows
 }
 
 /// The flows that depend on no row. They are written with the Node's.

@@ -13,7 +13,7 @@ use crate::Options;
 use crate::daemon::{Control, Error, RunDir};
 use crate::install::{Bundle, Installed, Listed};
 use crate::openflow::GroupId;
-use crate::render::trap::{ANSWER_METER, LOG_METER};
+use crate::render::trap::{ANSWER_METER, LOG_METER, WATCH_METER};
 
 /// Rejects, refusals and advertisements a second. The agent can make several times as many.
 const ANSWER_RATE: u32 = 10_000;
@@ -35,7 +35,11 @@ impl Switch {
             control: control.into(),
             is_waiting,
         };
-        switch.set_meters(&[(LOG_METER, options.log_rate), (ANSWER_METER, ANSWER_RATE)])?;
+        switch.set_meters(&[
+            (LOG_METER, options.log_rate),
+            (ANSWER_METER, ANSWER_RATE),
+            (WATCH_METER, options.log_rate),
+        ])?;
         Ok(switch)
     }
 

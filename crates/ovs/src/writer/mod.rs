@@ -122,6 +122,16 @@ impl Ovs {
         Ok(())
     }
 
+    pub(crate) fn write_watch(&mut self) -> Result<(), Error> {
+        // Until then the Node's resync is yet to come, and writes it.
+        if self.switch()?.is_waiting || !self.complete.contains(&Kind::Node) {
+            return Ok(());
+        }
+        let change = Change::new(Owner::WATCH, self.renderers.watch().as_ref());
+        let changes = BTreeMap::from([(Owner::WATCH, change)]);
+        self.commit(Kind::Node, changes, &Strays::default())
+    }
+
     fn has_every_kind(&self) -> bool {
         KINDS.iter().all(|kind| self.complete.contains(kind))
     }

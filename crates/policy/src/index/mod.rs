@@ -130,6 +130,10 @@ impl Index {
         self.followers.take_delta(node)
     }
 
+    pub fn policy_count(&self) -> usize {
+        self.policies.len()
+    }
+
     pub fn standing(&self, policy: &PolicyName) -> Option<Standing> {
         self.policies.standing(&self.sources, policy)
     }

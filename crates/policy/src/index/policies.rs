@@ -35,6 +35,10 @@ struct Row {
 }
 
 impl Policies {
+    pub fn len(&self) -> usize {
+        self.ids.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.rows.is_empty()
     }

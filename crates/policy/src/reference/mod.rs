@@ -4,6 +4,7 @@
 //! [`crate::Selector::matches`].
 
 mod objects;
+mod relations;
 mod rules;
 
 use std::net::SocketAddr;
@@ -11,8 +12,9 @@ use std::net::SocketAddr;
 use seine_model::policy::{Action, Direction, Log, PodId, PolicyName, Rank, RuleId};
 use seine_model::{DualStack, Exit};
 
-use crate::Name;
+use crate::{Egress, Name};
 pub use objects::Cluster;
+pub use relations::{Mention, Relations};
 
 /// The first packet of a connection. Ports count only in TCP, UDP and SCTP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,15 +90,20 @@ impl Cluster {
 
     /// None for a Pod that is not known.
     pub fn exits(&self, pod: PodId) -> DualStack<Exit> {
+        // Collecting keeps the first of each family.
+        let egresses = self.egresses_of(pod).into_iter();
+        egresses.flat_map(|(_, it)| it.exits.iter()).collect()
+    }
+
+    /// Those that select a Pod, the one that counts most first.
+    pub fn egresses_of(&self, pod: PodId) -> Vec<(&Name, &Egress)> {
         let pod = self.pod(pod);
         let mut selecting = Vec::from_iter(self.egresses.iter().filter(|(_, egress)| {
             let both = pod.zip(egress.applied_to.as_ref());
             both.is_some_and(|(pod, selector)| pod.is_selected_by(selector))
         }));
         selecting.sort_by_key(|(name, egress)| (egress.created, *name));
-        // Collecting keeps the first of each family.
-        let exits = selecting.iter().flat_map(|(_, egress)| egress.exits.iter());
-        exits.collect()
+        selecting
     }
 
     /// Whether a Pod must wait to be listed in its Node's view.
@@ -104,10 +111,15 @@ impl Cluster {
         !self.policies.is_empty() || !self.egresses.is_empty()
     }
 
-    fn verdict(&self, connection: &Connection, direction: Direction) -> Verdict {
+    /// Every rule that matches on one side, in the order in which they are tried.
+    pub fn matches(&self, connection: &Connection, direction: Direction) -> Vec<Match> {
         let mut matches = rules::matching(self, connection, direction);
         matches.sort_by_key(|rule| (rule.rank, rule.action, rule.id));
-        let mut matches = matches.into_iter();
+        matches
+    }
+
+    pub fn verdict(&self, connection: &Connection, direction: Direction) -> Verdict {
+        let mut matches = self.matches(connection, direction).into_iter();
         match matches.next() {
             Some(pass) if pass.action == Action::Pass => Verdict {
                 passed: Some(pass),

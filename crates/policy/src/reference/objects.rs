@@ -7,7 +7,7 @@ use seine_model::DualStack;
 use seine_model::policy::{PodId, PolicyName};
 
 use crate::{
-    DEFAULT_TIERS, Egress, GroupName, GroupSpec, Input, Name, Namespace, NamespacedName,
+    AppliedTo, DEFAULT_TIERS, Egress, GroupName, GroupSpec, Input, Name, Namespace, NamespacedName,
     Namespaces, Node, Pod, PodSelector, PolicySpec, Service,
 };
 
@@ -32,13 +32,17 @@ pub(super) struct Workload<'a> {
     pub namespace: &'a Namespace,
 }
 
+pub(super) fn reaches(selector: &PodSelector, name: &Name, namespace: &Namespace) -> bool {
+    match &selector.namespaces {
+        Namespaces::Named(named) => named == name,
+        Namespaces::Matching(namespaces) => namespaces.matches(&namespace.labels),
+    }
+}
+
 impl Workload<'_> {
     pub fn is_selected_by(&self, selector: &PodSelector) -> bool {
-        let in_namespace = match &selector.namespaces {
-            Namespaces::Named(name) => *name == self.name.namespace,
-            Namespaces::Matching(namespaces) => namespaces.matches(&self.namespace.labels),
-        };
-        in_namespace && selector.pods.matches(&self.pod.labels)
+        reaches(selector, &self.name.namespace, self.namespace)
+            && selector.pods.matches(&self.pod.labels)
     }
 
     pub fn runs_as(&self, account: &NamespacedName) -> bool {
@@ -116,7 +120,8 @@ impl Cluster {
         })
     }
 
-    pub(super) fn tier(&self, name: &str) -> Option<u8> {
+    /// Its priority.
+    pub fn tier(&self, name: &str) -> Option<u8> {
         match DEFAULT_TIERS.iter().find(|(tier, _)| *tier == name) {
             Some((_, priority)) => Some(*priority),
             None => self.tiers.get(name).copied(),
@@ -150,6 +155,25 @@ impl Cluster {
             }
             other => Vec::from_iter(other),
         }
+    }
+
+    pub(super) fn applies(&self, applied_to: &[AppliedTo], subject: Workload<'_>) -> bool {
+        applied_to.iter().any(|applied_to| match applied_to {
+            AppliedTo::Pods(selector) => subject.is_selected_by(selector),
+            AppliedTo::ServiceAccount(account) => subject.runs_as(account),
+            AppliedTo::Group(group) => {
+                let parts = self.applied_parts(group);
+                let reaches_beyond = |part: &&GroupSpec| match (part, &group.namespace) {
+                    (GroupSpec::Pods(selector), Some(own)) => {
+                        selector.namespaces != Namespaces::Named(own.clone())
+                    }
+                    (GroupSpec::Service(service), Some(own)) => service.namespace != *own,
+                    _ => false,
+                };
+                let selects = |part: &&GroupSpec| self.part_selects(part, subject);
+                !parts.iter().any(reaches_beyond) && parts.iter().any(selects)
+            }
+        })
     }
 
     pub(super) fn part_selects(&self, part: &GroupSpec, workload: Workload<'_>) -> bool {

@@ -8,8 +8,8 @@ use seine_model::{Frontend, Protocol};
 use super::objects::Workload;
 use super::{Cluster, Connection, Match};
 use crate::{
-    AppliedTo, Block, GroupSpec, ISOLATION_KEY, Namespaces, Peer, Placement, PolicySpec, RuleSpec,
-    Selector, TIER_APPLICATION, TIER_BASELINE, TrafficSpec,
+    AppliedTo, Block, GroupSpec, ISOLATION_KEY, Peer, Placement, PolicySpec, RuleSpec, Selector,
+    TIER_APPLICATION, TIER_BASELINE, TrafficSpec,
 };
 
 const ICMP: u8 = 1;
@@ -128,22 +128,7 @@ impl Side<'_> {
     }
 
     fn is_applied(&self, applied_to: &[AppliedTo]) -> bool {
-        applied_to.iter().any(|applied_to| match applied_to {
-            AppliedTo::Pods(selector) => self.subject.is_selected_by(selector),
-            AppliedTo::ServiceAccount(account) => self.subject.runs_as(account),
-            AppliedTo::Group(group) => {
-                let parts = self.cluster.applied_parts(group);
-                let reaches_beyond = |part: &&GroupSpec| match (part, &group.namespace) {
-                    (GroupSpec::Pods(selector), Some(own)) => {
-                        selector.namespaces != Namespaces::Named(own.clone())
-                    }
-                    (GroupSpec::Service(service), Some(own)) => service.namespace != *own,
-                    _ => false,
-                };
-                let selects = |part: &&GroupSpec| self.cluster.part_selects(part, self.subject);
-                !parts.iter().any(reaches_beyond) && parts.iter().any(selects)
-            }
-        })
+        self.cluster.applies(applied_to, self.subject)
     }
 
     fn has_defective_part(&self, rule: &RuleSpec) -> bool {

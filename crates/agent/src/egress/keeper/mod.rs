@@ -66,6 +66,9 @@ pub struct Keeper {
     view: View,
     news: bool,
     deaths: u64,
+    /// Of each pool address, the last other Node that owned it.
+    predecessors: BTreeMap<IpAddr, String>,
+    failovers: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -120,6 +123,8 @@ impl Keeper {
             view: View::default(),
             news: true,
             deaths: 0,
+            predecessors: BTreeMap::new(),
+            failovers: 0,
         };
         keeper.table.replace(keeper.rows());
         keeper
@@ -213,6 +218,7 @@ impl Keeper {
             held: standings.filter(|it| **it == Standing::Held).count(),
             members: report::STATES.map(|state| (report::state_name(state), count(state))),
             deaths: self.deaths,
+            failovers: self.failovers,
             datagrams: self.membership.counters(),
             ..Figures::default()
         }
@@ -240,6 +246,11 @@ impl Keeper {
                 let before = self.leases.insert(address, Lease { interface, until });
                 if before.is_none() {
                     info!(%address, "taking an Egress IP");
+                    let predecessor = self.predecessors.remove(&address);
+                    let mut members = self.membership.members();
+                    self.failovers += u64::from(members.any(|(name, state)| {
+                        predecessor.as_deref() == Some(name) && state != MemberState::Alive
+                    }));
                 }
                 self.unconfirmed.insert(address, Row::Held);
             }
@@ -342,6 +353,13 @@ impl Keeper {
             }
         }
         self.members = members;
+        let pooled = self.layout.iter().flat_map(|layout| layout.addresses());
+        let mut before = mem::take(&mut self.predecessors);
+        self.predecessors.extend(pooled.filter_map(|address| {
+            let owner = self.membership.ownership(address)?.owner.ok();
+            let other = owner.filter(|owner| *owner != self.name).map(str::to_owned);
+            Some((address, other.or_else(|| before.remove(&address))?))
+        }));
 
         let statics = self.statics.iter().flat_map(|it| it.keys().copied());
         let pooled = self.layout.iter().flat_map(|layout| layout.addresses());

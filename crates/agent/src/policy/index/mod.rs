@@ -146,6 +146,11 @@ impl Index {
         }
     }
 
+    pub fn links(&self) -> impl Iterator<Item = (PodLink, &Occupant, Option<&Subject>)> {
+        let links = self.links.iter();
+        links.map(|(link, it)| (*link, &it.occupant, it.subject.as_ref()))
+    }
+
     pub fn attachments(&self) -> Attachments {
         // An adopted link's Pod was found by its addresses, which are therefore no news.
         let links = self.links.values();

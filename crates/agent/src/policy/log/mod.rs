@@ -11,7 +11,7 @@ use std::thread;
 use std::time::{Duration, SystemTime};
 
 use seine_api::config::AuditLogConfig;
-use seine_datapath::{Event, Events};
+use seine_datapath::{Event, Events, Sighting};
 use tracing::{info, warn};
 
 use super::{FALLBACK_AFTER, Feature};
@@ -26,12 +26,13 @@ const IDLE: Duration = Duration::from_secs(3600);
 const SHORTEST_WAIT: Duration = Duration::from_millis(10);
 const READ_RETRY: Duration = Duration::from_secs(1);
 
-/// Writes a line for each event. It blocks.
+/// Writes a line for each logged packet, and hands the other events to `seen`. It blocks.
 pub fn run(
     policy: &Feature,
     mut events: Box<dyn Events>,
     log_dir: &Path,
     config: AuditLogConfig,
+    seen: impl Fn(Sighting),
 ) -> Infallible {
     // Events keep in the datapath until there is a view to name them by, if one comes soon.
     let unnamed = |state: &mut super::State| !state.index.has_view();
@@ -53,7 +54,14 @@ pub fn run(
         });
 
         let mut lines = Vec::new();
-        for Event::Logged(packet) in received {
+        for event in received {
+            let packet = match event {
+                Event::Logged(packet) => packet,
+                Event::Seen(sighting) => {
+                    seen(sighting);
+                    continue;
+                }
+            };
             let (rule, pod) = policy.state().names.of(&packet);
             let line = Line::new(&packet, rule.as_deref(), pod.as_deref());
             merger.push(line, &mut lines);

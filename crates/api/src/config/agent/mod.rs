@@ -15,7 +15,8 @@ use seine_model::{EgressMode, InterfaceName, Masquerade, Mtu, TransportSelector,
 
 use self::draft::Draft;
 pub use self::notice::Notice;
-use super::{ConfigError, reader};
+use super::{ConfigError, gates, reader};
+use crate::query::FeatureGate;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AgentConfig {
@@ -155,6 +156,20 @@ impl AgentConfig {
     /// Like [`Self::load`], from a file's content.
     pub fn parse(bytes: &[u8]) -> Result<Self, ConfigError> {
         reader::parse(bytes).map(Draft::finish)
+    }
+
+    pub fn feature_gates(&self) -> Vec<FeatureGate> {
+        let proxy = self.proxy.as_ref();
+        let own = [
+            ("AntreaProxy", proxy.is_some()),
+            ("Egress", self.egress.is_some()),
+            ("NodePortLocal", self.node_port_local.is_some()),
+            (
+                "PreferSameTrafficDistribution",
+                proxy.is_some_and(|it| it.prefer_same_node),
+            ),
+        ];
+        gates::list(&own, Some(proxy.is_some()))
     }
 }
 

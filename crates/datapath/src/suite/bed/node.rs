@@ -232,6 +232,10 @@ impl Node {
         self.with_agent(|agent| agent.datapath.events()).unwrap()
     }
 
+    pub fn watch(&self, on: bool) {
+        self.with_agent(|agent| agent.datapath.watch(on)).unwrap();
+    }
+
     pub fn connections(&self) -> Vec<Connection> {
         self.with_agent(|agent| agent.datapath.connections())
             .unwrap()
@@ -288,7 +292,11 @@ pub fn next_events(events: &mut dyn Events) -> Vec<Judged> {
         found = events.receive(Duration::from_millis(100)).unwrap();
         !found.is_empty()
     });
-    found.into_iter().map(|Event::Logged(it)| it).collect()
+    let logged = |event| match event {
+        Event::Logged(it) => it,
+        Event::Seen(it) => panic!("nobody watches, but {it:?} was seen"),
+    };
+    found.into_iter().map(logged).collect()
 }
 
 /// The updates that build `state`.

@@ -14,7 +14,7 @@ use super::served::{evict, turn};
 use super::tracking::{FRAGMENT, RST, masks};
 use super::{gate, is, on};
 use crate::DatapathType;
-use crate::openflow::{Action, Conntrack, CtState, Field, Flow, Match, Nat, Ports};
+use crate::openflow::{Action, Conntrack, CtState, Field, Flow, Match, Nat, Ports, Table};
 use crate::pipeline::{Side, Source, commit, drop_as, record, recorded, reg, table, zone};
 
 /// Below Linux's ephemeral ports, so that the Node's own connections from its gateway address, which
@@ -44,6 +44,7 @@ fn keep_port() -> Action {
 
 fn fresh(datapath: DatapathType) -> Vec<Flow> {
     let fresh = |translated: bool| on(reg::FRESH).is(reg::TRANSLATED, translated);
+    let open = |next: Table| [table::WATCH.call(), keep_port(), next.call()];
     // A forced commit alone does not end a translated connection.
     let reopened = (on(reg::FRESH).tracked())
         .and(on(CtState::REPLY))
@@ -61,8 +62,8 @@ fn fresh(datapath: DatapathType) -> Vec<Flow> {
             on(reg::STATELESS).is(reg::TRANSLATED, false),
             [OUTPUT.call()],
         ),
-        COMMIT.flow(300, fresh(true), [keep_port(), table::TRANSLATE.call()]),
-        COMMIT.flow(300, fresh(false), [keep_port(), COMMIT_DIRECT.call()]),
+        COMMIT.flow(300, fresh(true), open(table::TRANSLATE)),
+        COMMIT.flow(300, fresh(false), open(COMMIT_DIRECT)),
         table::COMMITTED.flow(0, Match::any(), [MASK.call()]),
     ];
     // The kernel drops what it cannot commit. It shows no mark where the packet before has just

@@ -64,7 +64,7 @@ pub fn flows(datapath: DatapathType, node: &NodeNetwork) -> Vec<Flow> {
     // Each reason has a priority of its own, by which its count is read.
     flows.extend(REASONS.map(|reason| {
         let blamed = Match::any().is(reg::REASON, reason_code(reason));
-        table::DROP.flow(drop_priority(reason), blamed, [])
+        table::DROP.flow(drop_priority(reason), blamed, [table::WATCH.call()])
     }));
     flows
 }

@@ -120,7 +120,10 @@ fn commit(family: Family, node: &NodeNetwork) -> Vec<Flow> {
         COMMIT.flow(
             505,
             sctp(family).and(on(reg::FRESH)),
-            own_port.into_iter().chain(ask()),
+            [table::WATCH.call()]
+                .into_iter()
+                .chain(own_port)
+                .chain(ask()),
         ),
         COMMIT.flow(500, sctp(family), [SEEN.call(), LEARN.call()]),
         SEEN.flow(50, sctp(family), kept),

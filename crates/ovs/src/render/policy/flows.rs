@@ -49,6 +49,12 @@ const fn tables(direction: Direction) -> Tables {
     }
 }
 
+/// In such a table, the flows of one priority are one rule's.
+pub fn holds_rules(table: Table) -> bool {
+    let mut both = Direction::ALL.into_iter().map(tables);
+    both.any(|it| [it.tiered, it.later].contains(&table))
+}
+
 /// The flows that depend on no row. They are written with the Node's.
 pub fn fixed() -> Vec<Flow> {
     let ask = [

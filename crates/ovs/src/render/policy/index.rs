@@ -72,10 +72,7 @@ impl Index {
             }
         }
         let Some(policy) = policy else { return };
-        let mut seen = HashMap::new();
-        for (index, rule) in policy.rules.iter().enumerate() {
-            let nth = seen.entry(rule.id).and_modify(|it| *it += 1).or_insert(0);
-            let instance = Instance::of(id, rule, *nth);
+        for (index, (instance, rule)) in Instance::all(id, policy).enumerate() {
             for group in peers(rule) {
                 self.peer_of.entry(*group).or_default().insert(instance);
             }

@@ -14,9 +14,10 @@ use seine_model::policy::{Direction, PolicyRows, RuleId, Subject};
 use seine_model::{Failure, PodLink, RowKey, WriteError};
 
 use self::flows::Placed;
-pub use self::flows::{LOAD_PORT, counters, fixed};
+pub use self::flows::{LOAD_PORT, counters, fixed, holds_rules};
 use self::index::{Index, Known, users};
 pub use self::numbers::{Number, Numbers};
+pub use self::pieces::owners_of;
 use self::pieces::{Instance, Piece};
 use self::room::Refusal;
 use crate::pipeline::subject_number;

@@ -1,7 +1,9 @@
 //! The names of policy's parts, which a restart does not change.
 
-use seine_model::PodLink;
-use seine_model::policy::{Member, PolicyId, Rank, Rule, RuleId};
+use std::collections::HashMap;
+
+use seine_model::policy::{Member, Policy, PolicyId, PolicyRows, Rank, Rule, RuleId};
+use seine_model::{PodLink, RowKey};
 use sha2::{Digest, Sha256};
 
 use crate::pipeline::subject_number;
@@ -12,8 +14,17 @@ use crate::render::{Owner, Topic};
 pub struct Instance(u64);
 
 impl Instance {
+    /// One for each of the policy's rules, in their order.
+    pub fn all(id: PolicyId, policy: &Policy) -> impl Iterator<Item = (Self, &Rule)> {
+        let mut seen = HashMap::new();
+        policy.rules.iter().map(move |rule| {
+            let nth = seen.entry(rule.id).and_modify(|it| *it += 1).or_insert(0);
+            (Self::of(id, rule, *nth), rule)
+        })
+    }
+
     /// `nth` counts the policy's earlier rules with this id.
-    pub fn of(policy: PolicyId, rule: &Rule, nth: u64) -> Self {
+    fn of(policy: PolicyId, rule: &Rule, nth: u64) -> Self {
         let rank = match rule.rank {
             Rank::Tiered {
                 tier,
@@ -71,6 +82,21 @@ impl Piece {
             2 => Some(Self::Counter(RuleId(number as u64))),
             _ => None,
         }
+    }
+}
+
+/// Those that a row has to itself.
+pub fn owners_of(row: RowKey, rows: &PolicyRows) -> Vec<Owner> {
+    match row {
+        RowKey::Member(member) => vec![Piece::Member(member).owner()],
+        RowKey::Subject(link) => vec![Piece::Subject(link).owner()],
+        RowKey::Policy(id) => {
+            let rules = rows.policies.get(&id).into_iter();
+            let rules = rules.flat_map(|policy| Instance::all(id, policy));
+            let pieces = rules.flat_map(|(it, rule)| [Piece::Core(it), Piece::Counter(rule.id)]);
+            pieces.map(Piece::owner).collect()
+        }
+        _ => vec![Owner::Row(row)],
     }
 }
 

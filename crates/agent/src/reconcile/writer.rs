@@ -1,248 +1,26 @@
-//! The one loop that writes to the kernel, and the handle through which features give it rows.
+//! The one loop that writes to the kernel.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::convert::Infallible;
-use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
-use seine_datapath::{Condition, Counters, Datapath};
+use seine_datapath::{Condition, Datapath};
 use seine_host::Host;
-use seine_model::{
-    EgressIp, Failure, Frontend, Kind, NodeNetwork, Outcome, PodPort, Progress, Reconciler, RowKey,
-    Update, WriteError, Writers,
-};
+use seine_model::{Failure, Kind, Outcome, Reconciler, RowKey, WriteError, Writers};
 use tokio::sync::mpsc::UnboundedSender;
-use tokio::sync::{oneshot, watch};
 
+use super::{
+    EgressObserver, EgressOutcome, Enforcement, Inbox, Inspection, LocalPortOutcome, Message,
+    Reader, Written,
+};
 use crate::Error;
-use crate::service_progress::{self, Receipt, ServiceProgress};
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(5);
 /// A Node that cannot be set up at all, say for lack of a kernel module, is better shown as a
 /// failing container with its reason than as one that never turns ready.
 const FIRST_NODE_ATTEMPTS: u32 = 5;
-
-/// Each kind's progress, in the order of [`Kind::ALL`].
-pub type AllProgress = [Progress; Kind::ALL.len()];
-
-type Written = mpsc::Sender<Result<(), WriteError>>;
-type Reader = oneshot::Sender<Result<Arc<Counters>, WriteError>>;
-
-/// Policy rows that take effect together.
-pub struct Transaction {
-    /// Higher than that of the one before.
-    pub number: u64,
-    pub updates: Vec<Update>,
-    /// Whether all wanted rows have now been sent. Until then the kernel's others are left alone.
-    pub in_sync: bool,
-}
-
-/// What has become of the policy rows.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Enforcement {
-    /// The transactions up to this number have been tried.
-    pub through: u64,
-    /// The rows that are not in the kernel, or why none can be relied on.
-    pub failures: Result<BTreeMap<RowKey, WriteError>, WriteError>,
-}
-
-impl Default for Enforcement {
-    fn default() -> Self {
-        Self {
-            through: 0,
-            failures: Ok(BTreeMap::new()),
-        }
-    }
-}
-
-impl Enforcement {
-    pub fn failure(&self, row: RowKey) -> Option<&WriteError> {
-        let failures = self.failures.as_ref();
-        failures.map_or_else(Some, |rows| rows.get(&row))
-    }
-}
-
-/// An attempt to write the row of an Egress IP.
-#[derive(Clone, Debug)]
-pub struct EgressOutcome {
-    pub address: IpAddr,
-    /// As it was tried. A later one may be on its way.
-    pub row: Option<EgressIp>,
-    /// An error comes with the number of attempts so far.
-    pub result: Result<(), (WriteError, u32)>,
-}
-
-type EgressObserver = Box<dyn FnMut(EgressOutcome) + Send>;
-
-/// An attempt to write a row of NodePortLocal.
-pub struct LocalPortOutcome {
-    pub port: Frontend,
-    /// As it was tried. A later one may be on its way.
-    pub row: Option<PodPort>,
-    pub written: bool,
-}
-
-enum Message {
-    FollowLocalPorts(UnboundedSender<LocalPortOutcome>),
-    Rewrite(Vec<Update>),
-    FollowEgress(EgressObserver),
-    Update(Vec<Update>),
-    Policy(Transaction),
-    Expire,
-    Write(Update, Written),
-    Receipt(service_progress::Request),
-    InSync(Kind),
-    Resync(Kind),
-    ResyncAllNow,
-    Counters(Reader),
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum RowError {
-    #[error("{0}")]
-    Failed(WriteError),
-    #[error("timed out waiting for the agent to write to the kernel")]
-    TimedOut,
-}
-
-/// Messages take effect in the order in which they are sent.
-#[derive(Clone)]
-pub struct Rows {
-    messages: mpsc::Sender<Message>,
-    node: watch::Receiver<Option<NodeNetwork>>,
-    progress: watch::Receiver<AllProgress>,
-    services_settled: watch::Receiver<Option<Instant>>,
-    down_since: watch::Receiver<Option<Instant>>,
-}
-
-pub struct Inbox {
-    messages: mpsc::Receiver<Message>,
-    node: watch::Sender<Option<NodeNetwork>>,
-    progress: watch::Sender<AllProgress>,
-    services: ServiceProgress,
-    down_since: watch::Sender<Option<Instant>>,
-}
-
-pub fn channel() -> (Rows, Inbox) {
-    let (sender, receiver) = mpsc::channel();
-    let inbox = Inbox {
-        messages: receiver,
-        node: watch::Sender::default(),
-        progress: watch::Sender::default(),
-        services: ServiceProgress::default(),
-        down_since: watch::Sender::default(),
-    };
-    (
-        Rows {
-            messages: sender,
-            node: inbox.node.subscribe(),
-            progress: inbox.progress.subscribe(),
-            services_settled: inbox.services.settled(),
-            down_since: inbox.down_since.subscribe(),
-        },
-        inbox,
-    )
-}
-
-impl Rows {
-    pub fn update(&self, updates: impl IntoIterator<Item = Update>) {
-        let updates = Vec::from_iter(updates);
-        if !updates.is_empty() {
-            self.send(Message::Update(updates));
-        }
-    }
-
-    /// The outcome goes to the observer that [`Loop::new`] was given.
-    pub fn transact(&self, transaction: Transaction) {
-        self.send(Message::Policy(transaction));
-    }
-
-    /// Has later Egress rows written even before that kind is in sync. `observer` runs on the
-    /// loop's thread.
-    pub fn follow_egress(&self, observer: impl FnMut(EgressOutcome) + Send + 'static) {
-        self.send(Message::FollowEgress(Box::new(observer)));
-    }
-
-    pub fn follow_local_ports(&self, follower: UnboundedSender<LocalPortOutcome>) {
-        self.send(Message::FollowLocalPorts(follower));
-    }
-
-    /// As [`Self::update`], but each row is tried, and so has an outcome, even if it is right already.
-    pub fn rewrite(&self, updates: impl IntoIterator<Item = Update>) {
-        let updates = Vec::from_iter(updates);
-        if !updates.is_empty() {
-            self.send(Message::Rewrite(updates));
-        }
-    }
-
-    /// Updates a row and blocks until it is in the kernel. One that fails stays wanted.
-    pub fn write(&self, update: Update, timeout: Duration) -> Result<(), RowError> {
-        let (written, outcome) = mpsc::channel();
-        self.send(Message::Write(update, written));
-        outcome
-            .recv_timeout(timeout)
-            .map_err(|_| RowError::TimedOut)?
-            .map_err(RowError::Failed)
-    }
-
-    /// For these Service rows as they have been sent so far.
-    pub fn receipt(&self, rows: Vec<Frontend>) -> Receipt {
-        let (request, receipt) = service_progress::request(rows);
-        self.send(Message::Receipt(request));
-        receipt
-    }
-
-    /// See [`ServiceProgress::settled`].
-    pub fn services_settled(&self) -> watch::Receiver<Option<Instant>> {
-        self.services_settled.clone()
-    }
-
-    /// Declares that every wanted row of this kind has been sent.
-    pub fn in_sync(&self, kind: Kind) {
-        self.send(Message::InSync(kind));
-    }
-
-    pub fn resync(&self, kind: Kind) {
-        self.send(Message::Resync(kind));
-    }
-
-    pub fn resync_all_now(&self) {
-        self.send(Message::ResyncAllNow);
-    }
-
-    pub async fn counters(&self) -> Result<Arc<Counters>, WriteError> {
-        let (read, counters) = oneshot::channel();
-        self.send(Message::Counters(read));
-        counters.await?
-    }
-
-    /// As [`Self::counters`], with the open connections counted afresh, which reads them all.
-    pub async fn current_counters(&self) -> Result<Arc<Counters>, WriteError> {
-        self.send(Message::Expire);
-        self.counters().await
-    }
-
-    /// For how long the datapath has not forwarded, if it does not. It is known a few seconds late.
-    pub fn outage(&self) -> Option<Duration> {
-        self.down_since.borrow().map(|since| since.elapsed())
-    }
-
-    /// The Node's row as it was last written.
-    pub fn installed_node(&self) -> watch::Receiver<Option<NodeNetwork>> {
-        self.node.clone()
-    }
-
-    pub fn progress(&self) -> watch::Receiver<AllProgress> {
-        self.progress.clone()
-    }
-
-    /// This fails only once the loop has ended, which ends the process.
-    fn send(&self, message: Message) {
-        let _ = self.messages.send(message);
-    }
-}
 
 pub struct Loop {
     inbox: Inbox,
@@ -251,6 +29,7 @@ pub struct Loop {
     datapath: Box<dyn Datapath>,
     waiting: HashMap<RowKey, Vec<Written>>,
     readers: Vec<Reader>,
+    inspections: Vec<Inspection>,
     next_expiry: Instant,
     /// The number of the last policy transaction received.
     transaction: u64,
@@ -276,6 +55,7 @@ impl Loop {
             datapath,
             waiting: HashMap::new(),
             readers: Vec::new(),
+            inspections: Vec::new(),
             next_expiry: Instant::now(),
             transaction: 0,
             enforcement: Enforcement::default(),
@@ -294,7 +74,11 @@ impl Loop {
                 host: &mut self.inbox.services.watching(&mut self.host),
                 datapath: self.datapath.as_mut(),
             };
-            let mut outcomes = self.reconciler.pass(&mut writers, Instant::now());
+            let start = Instant::now();
+            let mut outcomes = self.reconciler.pass(&mut writers, start);
+            if !outcomes.is_empty() {
+                (self.inbox.pass_seconds).observe(start.elapsed().as_secs_f64());
+            }
             self.inbox.services.after_pass(&self.reconciler);
             let condition = self.datapath.condition();
             self.inbox.down_since.send_modify(|since| {
@@ -309,12 +93,24 @@ impl Loop {
             for outcome in outcomes {
                 self.report(outcome)?;
             }
-            self.inbox
-                .progress
-                .send_replace(Kind::ALL.map(|kind| self.reconciler.progress(kind)));
+            self.report_progress(start);
             self.expire_if_due();
             self.answer_readers();
+            for inspection in self.inspections.drain(..) {
+                inspection(&self.reconciler, self.datapath.as_mut());
+            }
         }
+    }
+
+    fn report_progress(&self, start: Instant) {
+        let all = Kind::ALL.map(|kind| self.reconciler.progress(kind));
+        self.inbox.progress.send_replace(all);
+        self.inbox.behind.send_modify(|behind| {
+            for (since, progress) in behind.iter_mut().zip(all) {
+                let is_behind = progress.dirty > 0 || !progress.caught_up;
+                *since = is_behind.then(|| since.unwrap_or(start));
+            }
+        });
     }
 
     fn expire_if_due(&mut self) {
@@ -389,6 +185,7 @@ impl Loop {
                 Message::Resync(kind) => self.reconciler.resync(kind),
                 Message::ResyncAllNow => self.reconciler.resync_all_now(),
                 Message::Counters(reader) => self.readers.push(reader),
+                Message::Inspect(inspection) => self.inspections.push(inspection),
             }
         }
         Ok(())

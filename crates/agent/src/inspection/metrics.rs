@@ -2,26 +2,54 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, prometheus_text};
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
-use seine_datapath::{Counters, TableUse};
-use seine_model::{Kind, Progress};
+use seine_api::metrics::Untyped;
+use seine_datapath::{Counters, Table, TableUse};
+use seine_model::{DesiredState, Family, Kind, Progress};
 
 use crate::egress;
 use crate::policy::Figures;
 use crate::reconcile::AllProgress;
 
-pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+/// The ports of one IP family's ClusterIPs, and their endpoints.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Proxied {
+    services: u64,
+    endpoints: u64,
+}
+
+impl Proxied {
+    /// IPv4 first.
+    pub fn count(state: &DesiredState) -> [Self; 2] {
+        let mut both = [Self::default(); 2];
+        for (frontend, row) in state
+            .services
+            .iter()
+            .filter(|(_, it)| it.external.is_none())
+        {
+            let own = &mut both[usize::from(frontend.family() == Family::V6)];
+            own.services += 1;
+            own.endpoints += row.endpoints.len() as u64;
+        }
+        both
+    }
+}
 
 #[derive(Debug)]
 pub struct Snapshot {
     pub datapath_is_up: bool,
     pub counters: Arc<Counters>,
     pub progress: AllProgress,
+    pub lag: [Duration; Kind::ALL.len()],
+    pub pass_seconds: Histogram,
+    pub proxied: [Proxied; 2],
     pub policy: Figures,
     /// `None` where Egress is off.
     pub egress: Option<egress::Figures>,
@@ -34,33 +62,9 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn render(self) -> Result<String, fmt::Error> {
         let mut registry = Registry::default();
-        let Figures {
-            policies,
-            ingress_rules,
-            egress_rules,
-            ..
-        } = self.policy;
-        // Under Antrea's names, for the dashboards that its users have.
-        let antrea = registry.sub_registry_with_prefix("antrea_agent");
-        for (name, help, count) in [
-            (
-                "networkpolicy_count",
-                "Policies that apply to this Node's Pods",
-                policies,
-            ),
-            (
-                "ingress_networkpolicy_rule_count",
-                "Ingress rules that apply to this Node's Pods",
-                ingress_rules,
-            ),
-            (
-                "egress_networkpolicy_rule_count",
-                "Egress rules that apply to this Node's Pods",
-                egress_rules,
-            ),
-        ] {
-            antrea.register(name, help, ConstGauge::new(count as i64));
-        }
+        self.register_antreas(registry.sub_registry_with_prefix("antrea_agent"));
+        let proxy = registry.sub_registry_with_prefix("antrea_proxy");
+        proxy.register_collector(Box::new(ProxyMetrics(self.proxied)));
         let seine = registry.sub_registry_with_prefix("seine");
         seine.register(
             "controller_connected",
@@ -77,7 +81,15 @@ impl Snapshot {
             "Events that are missing from the policy log",
             ConstCounter::new(self.counters.events_lost + self.policy.unlogged),
         );
+        let help = "Time that a pass took to write changed rows to the kernel";
+        seine.register("sync_duration_seconds", help, self.pass_seconds.clone());
         if let Some(egress) = self.egress {
+            let help = "Egress IPs that this Node took from one that had failed";
+            seine.register(
+                "egress_failovers",
+                help,
+                ConstCounter::new(egress.failovers),
+            );
             let held = ConstGauge::new(egress.held as i64);
             seine.register("egress_ips_held", "Egress IPs that this Node holds", held);
             let keys = ConstGauge::new(egress.keys as i64);
@@ -97,8 +109,60 @@ impl Snapshot {
         }
         seine.register_collector(Box::new(self));
         let mut page = String::new();
-        text::encode(&mut page, &registry)?;
+        prometheus_text::encode(&mut page, &registry)?;
         Ok(page)
+    }
+
+    /// Under Antrea's names, for the dashboards that its users have.
+    fn register_antreas(&self, registry: &mut Registry) {
+        let (policy, counters) = (&self.policy, &self.counters);
+        let connections = counters.tables.get(&Table::Connections);
+        #[rustfmt::skip]
+        let all = [
+            ("local_pod_count", "Pods that have a link on this Node", Some(policy.pods)),
+            ("networkpolicy_count", "Policies that apply to this Node's Pods", Some(policy.policies)),
+            ("ingress_networkpolicy_rule_count", "Ingress rules that apply to this Node's Pods", Some(policy.ingress_rules)),
+            ("egress_networkpolicy_rule_count", "Egress rules that apply to this Node's Pods", Some(policy.egress_rules)),
+            ("conntrack_antrea_connection_count", "Connections that the datapath tracks", connections.map(|it| it.entries as usize)),
+            ("conntrack_max_connection_count", "Connections that the datapath can track", connections.map(|it| it.capacity as usize)),
+            ("ovs_total_flow_count", "Flows in Open vSwitch, without those that it has learned", counters.flows),
+        ];
+        for (name, help, count) in all {
+            if let Some(count) = count {
+                registry.register(name, help, Untyped(count as u64));
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+struct ProxyMetrics([Proxied; 2]);
+
+impl Collector for ProxyMetrics {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let series = |figure: fn(Proxied) -> u64| {
+            let both = ["v4", "v6"].into_iter().zip(self.0);
+            both.map(move |(name, it)| (name, ConstGauge::new(figure(it) as i64)))
+        };
+        let (name, help) = (
+            "total_services_installed",
+            "Ports of ClusterIPs that the proxy serves.",
+        );
+        family(
+            &mut encoder,
+            name,
+            help,
+            "ip_family",
+            series(|it| it.services),
+        )?;
+        let (name, help) = ("total_endpoints_installed", "Endpoints of those ports.");
+        family(
+            &mut encoder,
+            name,
+            help,
+            "ip_family",
+            series(|it| it.endpoints),
+        )
     }
 }
 
@@ -155,6 +219,11 @@ impl Collector for Snapshot {
             "table",
             tables(|used| used.capacity),
         )?;
+
+        let lag = Kind::ALL.into_iter().zip(self.lag);
+        let lag = lag.map(|(kind, lag)| (kind.name(), ConstGauge::new(lag.as_secs_f64())));
+        let help = "Time for which the kernel has lacked some rows, without a break.";
+        family(out, "sync_lag_seconds", help, "kind", lag)?;
 
         let rows = |figure: fn(Progress) -> usize| {
             let kinds = Kind::ALL.into_iter().zip(self.progress);

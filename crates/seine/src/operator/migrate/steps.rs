@@ -1,0 +1,162 @@
+//! The commands that move a cluster from Antrea. None deletes a CRD or one of its objects.
+
+use seine_controller::offline::Kind;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::inventory::{Inventory, is_antreas, name, text};
+
+/// On the Nodes that have moved.
+pub const LABEL: &str = "seine.internal/migrated";
+const VALUES: &str = "seine-values.yaml";
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Step {
+    pub title: String,
+    /// Whether it is repeated, with `$NODE` set to each Node's name in turn.
+    pub for_each_node: bool,
+    /// For a POSIX shell.
+    pub commands: Vec<String>,
+}
+
+/// Names come from the cluster or from files, and go into a shell.
+fn word(text: &str) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-._/=".contains(c);
+    match text.chars().all(is_plain) && !text.is_empty() {
+        true => text.to_owned(),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}
+
+fn step(title: &str, commands: impl IntoIterator<Item = String>) -> Step {
+    Step {
+        title: title.to_owned(),
+        for_each_node: false,
+        commands: commands.into_iter().collect(),
+    }
+}
+
+/// Those that call Antrea's controller, or its usual ones where files name none.
+fn registrations(inventory: &Inventory) -> Vec<String> {
+    let is_controller = |service: &Value| {
+        service["name"] == "antrea"
+            && service["namespace"]
+                .as_str()
+                .is_none_or(|it| it == inventory.namespace())
+    };
+    let mut found = Vec::new();
+    for kind in [
+        "MutatingWebhookConfiguration",
+        "ValidatingWebhookConfiguration",
+        "APIService",
+    ] {
+        let antreas = inventory.of_kind(kind).filter(|it| {
+            let webhooks = Vec::from_iter(it["webhooks"].as_array().into_iter().flatten());
+            let calls_it = |webhook: &&Value| is_controller(&webhook["clientConfig"]["service"]);
+            !webhooks.is_empty() && webhooks.iter().all(calls_it)
+                || is_antreas(text(&it["spec"]["group"])) && it["spec"]["service"].is_object()
+        });
+        found.extend(antreas.map(|it| format!("{}/{}", kind.to_lowercase(), name(it))));
+    }
+    if found.is_empty() && !inventory.is_whole {
+        let usual = [
+            "mutatingwebhookconfiguration/crdmutator.antrea.io",
+            "validatingwebhookconfiguration/crdvalidator.antrea.io",
+            "apiservice/v1beta2.controlplane.antrea.io",
+            "apiservice/v1beta1.system.antrea.io",
+            "apiservice/v1alpha1.stats.antrea.io",
+        ];
+        found.extend(usual.map(str::to_owned));
+    }
+    found
+}
+
+pub fn of(inventory: &Inventory) -> Vec<Step> {
+    let namespace = word(inventory.namespace());
+    let kubectl = format!("kubectl -n {namespace}");
+    let kinds = Kind::ALL
+        .map(Kind::resource)
+        .map(|it| format!("{}.{}", it.plural, it.group));
+    let unmoved = json!({"key": LABEL, "operator": "DoesNotExist"});
+    let required = json!({"nodeSelectorTerms": [{"matchExpressions": [unmoved]}]});
+    let affinity =
+        json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}});
+    let patch = json!({"spec": {
+        "updateStrategy": {"type": "OnDelete", "rollingUpdate": null},
+        "template": {"spec": {"affinity": affinity}},
+    }});
+    let helm = |verb| format!("helm {verb} seine ./chart -n {namespace} -f {VALUES}");
+    let selector = word(&format!(
+        "agent.nodeSelector.{}=true",
+        LABEL.replace('.', r"\.")
+    ));
+    let on_node = r#"--field-selector "spec.nodeName=$NODE""#;
+    let delete = |it: String| format!("kubectl delete --ignore-not-found {}", word(&it));
+    vec![
+        step(
+            "Save your objects, and turn Antrea's config into Helm values. Add your agentImage to that file.",
+            [
+                format!("kubectl get -A -o yaml {} > antrea-objects.yaml", kinds.join(",")),
+                format!("seine migrate --values {VALUES} > /dev/null"),
+            ],
+        ),
+        step(
+            "Keep Antrea's agents off the Nodes that you will label. This restarts none.",
+            [format!("{kubectl} patch daemonset antrea-agent --type merge -p {}", word(&patch.to_string()))],
+        ),
+        step(
+            "Remove Antrea's webhooks, APIServices and controller. Its agents keep the policies that they have, and get no more.",
+            (registrations(inventory).into_iter().map(delete))
+                .chain([format!("{kubectl} delete --ignore-not-found --cascade=foreground deployment/antrea-controller")]),
+        ),
+        step(
+            "Update the CRDs in place, and install Seine with no agent yet.",
+            [
+                "kubectl apply --server-side --force-conflicts -f chart/crds".to_owned(),
+                format!("{} --set-string {selector}", helm("install")),
+                format!("{kubectl} rollout status deployment/seine-controller"),
+            ],
+        ),
+        Step {
+            for_each_node: true,
+            ..step(
+                "Move each Node in turn, with NODE set to its name. The reboot clears Antrea's links, flows and rules.",
+                [
+                    r#"kubectl drain "$NODE" --ignore-daemonsets --delete-emptydir-data"#.to_owned(),
+                    format!(r#"kubectl label --overwrite node "$NODE" {LABEL}=true"#),
+                    format!("{kubectl} delete pod -l component=antrea-agent {on_node} --ignore-not-found"),
+                    r#"ssh "$NODE" 'sudo rm -f /etc/cni/net.d/10-antrea.conflist && sudo reboot'"#.to_owned(),
+                    r#"until seine check installation --node "$NODE" --run intranode; do sleep 5; done"#.to_owned(),
+                    r#"kubectl uncordon "$NODE""#.to_owned(),
+                ],
+            )
+        },
+        step(
+            "Remove what is left of Antrea's workloads. Never `kubectl delete -f antrea.yml`: that deletes the CRDs, and every object with them.",
+            [
+                format!("{kubectl} delete --ignore-not-found daemonset/antrea-agent service/antrea"),
+                helm("upgrade"),
+                format!("{kubectl} rollout status daemonset/seine-agent"),
+                format!("kubectl label nodes --all {LABEL}-"),
+                "seine check installation".to_owned(),
+            ],
+        ),
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_name_is_one_word_to_a_shell() {
+        for name in ["plain-name.io", "", "a b", "it's", "$(true); `x` \\"] {
+            let script = format!("printf %s {}", word(name));
+            let output = std::process::Command::new("sh")
+                .args(["-c", &script])
+                .output();
+            assert_eq!(output.unwrap().stdout, name.as_bytes());
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Antrea's two config files, as values for Seine's chart.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Map, Value};
+
+use super::inventory::{AGENT_FILE, CONTROLLER_FILE, Inventory};
+use crate::operator::manifests::documents;
+
+/// The agent's keys that have an effect, and are values of the same name.
+const AT_THE_TOP: [&str; 19] = [
+    "antreaProxy",
+    "auditLogging",
+    "defaultMTU",
+    "disableTXChecksumOffload",
+    "egress",
+    "hostGateway",
+    "kubeAPIServerOverride",
+    "noSNAT",
+    "nodePortLocal",
+    "packetInRate",
+    "serviceCIDR",
+    "serviceCIDRv6",
+    "snatFullyRandomPorts",
+    "trafficEncapMode",
+    "transportInterface",
+    "transportInterfaceCIDRs",
+    "tunnelCsum",
+    "tunnelPort",
+    "tunnelType",
+];
+
+/// Without the keys that are left empty, which Helm would take for their removal.
+fn pruned(value: &Value) -> Option<Value> {
+    match value {
+        Value::Null => None,
+        Value::String(text) if text.is_empty() => None,
+        Value::Object(fields) => {
+            let kept = Map::from_iter(
+                fields
+                    .iter()
+                    .filter_map(|(key, it)| Some((key.clone(), pruned(it)?))),
+            );
+            (!kept.is_empty()).then(|| kept.into())
+        }
+        other => Some(other.clone()),
+    }
+}
+
+fn read(file: &str, bytes: Option<&[u8]>) -> Result<Value> {
+    let documents = documents(bytes.unwrap_or_default()).with_context(|| file.to_owned())?;
+    Ok(documents.into_iter().next().unwrap_or_default())
+}
+
+pub fn of(inventory: &Inventory) -> Result<Value> {
+    ensure!(
+        inventory.agent_config.is_some(),
+        "there is no {AGENT_FILE} to make values from"
+    );
+    let agent = read(AGENT_FILE, inventory.agent_config.as_deref())?;
+    let controller = read(CONTROLLER_FILE, inventory.controller_config.as_deref())?;
+    let pick = |config: &Value, keys: &[&str]| {
+        Map::from_iter(
+            keys.iter()
+                .map(|key| ((*key).to_owned(), config[key].clone())),
+        )
+    };
+    let mut values = pick(&agent, &AT_THE_TOP);
+    // It is Antrea's default and not Seine's, and your firewalls let it through.
+    if pruned(&values["tunnelType"]).is_none() {
+        values["tunnelType"] = "geneve".into();
+    }
+    let gates = [&controller, &agent]
+        .into_iter()
+        .filter_map(|it| it["featureGates"].as_object());
+    values.extend([
+        (
+            "agent".to_owned(),
+            pick(
+                &agent,
+                &["apiPort", "clusterPort", "enablePrometheusMetrics"],
+            )
+            .into(),
+        ),
+        (
+            "controller".to_owned(),
+            pick(&controller, &["apiPort", "enablePrometheusMetrics"]).into(),
+        ),
+        (
+            "featureGates".to_owned(),
+            Map::from_iter(gates.cloned().flatten()).into(),
+        ),
+    ]);
+    if inventory.is_whole && inventory.of_kind("Node").count() == 1 {
+        values["controller"]["replicas"] = 1.into();
+    }
+    Ok(pruned(&values.into()).unwrap_or_default())
+}
