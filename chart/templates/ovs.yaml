@@ -50,6 +50,9 @@ spec:
             - run
             - --run-dir={{ $runDir }}
             - --datapath-type={{ .Values.ovsDatapathType | default "system" }}
+            {{- if eq (.Values.logFormat | default "") "json" }}
+            - --log-format=json
+            {{- end }}
             {{- with $container.extraArgs }}
             {{- toYaml . | nindent 12 }}
             {{- end }}

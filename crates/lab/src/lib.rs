@@ -62,5 +62,5 @@ pub use namespace::Namespace;
 pub use options::{Datapath, IpFamily, KubeProxy, Network, Options};
 pub use plan::{Host, Node, Target};
 pub use second_api_server::SecondApiServer;
-pub use tools::setup;
+pub use tools::{command as tool, own_binary, setup};
 pub use wait::{wait_for, wait_until};

@@ -150,7 +150,7 @@ impl Matrix {
         eventually("the matrix to match", || self.compare(SILENCE, &expected))
     }
 
-    fn paths(&self) -> Vec<Path<'_>> {
+    pub fn paths(&self) -> Vec<Path<'_>> {
         let mut paths = Vec::new();
         for from in &self.sources {
             for to in self.targets.iter().filter(|to| to.name != from.name) {

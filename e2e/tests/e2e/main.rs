@@ -15,6 +15,7 @@ mod kube_proxy;
 mod mtu;
 mod node_stack;
 mod nodes;
+mod operator;
 mod permissions;
 mod pod_network;
 mod policy;
@@ -36,6 +37,7 @@ use seine_e2e::Suite;
 /// through in about a minute.
 const ON_BOTH: &[&str] = &[
     "dual::pod_network::",
+    "dual::operator::listings::flows",
     "dual::policy::outage::switch::a_killed_switch_returns_without",
 ];
 
@@ -63,6 +65,7 @@ fn main() -> anyhow::Result<ExitCode> {
         policy::register,
         egress::register,
         ports::register,
+        operator::register,
         restart::register,
         switch::register,
         nodes::register,

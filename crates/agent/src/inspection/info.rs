@@ -25,9 +25,13 @@ const LASTING: Duration = Duration::from_secs(20);
 const REPEAT: Duration = Duration::from_mins(30);
 const REQUEST_LIMIT: Duration = Duration::from_secs(10);
 
-/// Every Node has these when another fails, and one failure must not make thousands of Events.
+/// Every Node may have these at once, and one failure must not make thousands of Events. An Egress
+/// gets its own.
 fn is_shared(problem: &Problem) -> bool {
-    problem.reason == Reason::GossipMemberUnreachable
+    matches!(
+        problem.reason,
+        Reason::GossipMemberUnreachable | Reason::EgressAddressFailed
+    )
 }
 
 /// Decides which problems are worth an Event. No I/O.

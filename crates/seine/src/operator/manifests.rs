@@ -38,8 +38,18 @@ pub const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 /// Each YAML or JSON document that is not empty.
 pub fn documents(mut from: impl Read) -> Result<Vec<Value>> {
     let mut options = serde_saphyr::Options::default();
-    // A cluster's dump is as large as the cluster.
-    options.budget = None;
+    // A cluster's dump is as large as the cluster. The limits on nesting and on aliases stay.
+    let budget = options.budget.get_or_insert_default();
+    budget.max_reader_input_bytes = None;
+    for limit in [
+        &mut budget.max_documents,
+        &mut budget.max_events,
+        &mut budget.max_nodes,
+        &mut budget.max_total_scalar_bytes,
+        &mut budget.max_buffered_comment_events,
+    ] {
+        *limit = usize::MAX;
+    }
     let mut documents = Vec::new();
     for document in serde_saphyr::read_with_options::<_, Value>(&mut from, options) {
         documents.extend(Some(document?).filter(|it| !it.is_null()));

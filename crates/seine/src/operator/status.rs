@@ -1,5 +1,6 @@
 //! `seine status`.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use anyhow::{Result, bail};
@@ -12,7 +13,7 @@ use serde::de::DeserializeOwned;
 use super::Ending;
 use super::api::{Among, code_of, resource};
 use super::fleet::{Program, Role};
-use super::output::{Table, clean, or_blank};
+use super::output::{Table, clean, or_blank, some};
 use super::session::Session;
 
 /// With more Nodes than this, the table has only those that are not well.
@@ -111,19 +112,18 @@ pub async fn gather(session: &Session) -> Result<Status> {
                 .map(|error| format!("{name}: {error}")),
         );
     }
-    for Entry {
-        node,
-        status,
-        error,
-        ..
-    } in &agents
-    {
-        let own = status
-            .iter()
-            .flat_map(|it| &it.problems)
-            .map(|it| &it.message);
-        problems.extend(error.iter().chain(own).map(|it| format!("{node}: {it}")));
+    let mut nodes = BTreeMap::<_, Vec<_>>::new();
+    for agent in &agents {
+        let own = agent.status.iter().flat_map(|it| &it.problems);
+        for problem in agent.error.iter().chain(own.map(|it| &it.message)) {
+            nodes.entry(problem).or_default().push(&agent.node);
+        }
     }
+    problems.extend(
+        nodes
+            .iter()
+            .map(|(problem, nodes)| format!("{}: {problem}", some(nodes))),
+    );
     Ok(Status {
         healthy: problems.is_empty(),
         controllers,
@@ -147,9 +147,7 @@ fn add_agent(table: &mut Table, entry: &Entry<AgentStatus>) {
         };
         return table.row(&[&entry.node, &state]);
     };
-    let fullest = it.tables.iter().max_by_key(|table| {
-        u64::from(table.entries) * 1_000_000 / u64::from(table.capacity.max(1))
-    });
+    let fullest = it.tables.iter().rev().max_by_key(|table| table.percent());
     table.row(&[
         &entry.node,
         &if it.ready { "ready" } else { "not ready" },
@@ -164,9 +162,11 @@ fn add_agent(table: &mut Table, entry: &Entry<AgentStatus>) {
         } else {
             "disconnected"
         },
-        &(it.gossip).map_or("off".to_owned(), |it| {
-            format!("{}/{} alive", it.alive, it.known)
-        }),
+        &match it.gossip {
+            None => "off".to_owned(),
+            Some(it) if it.known == 0 => "starting".to_owned(),
+            Some(it) => format!("{}/{} alive", it.alive, it.known),
+        },
         &it.pods,
         &it.policies,
         &or_blank(fullest.map(|it| format!("{} {}%", it.name, it.percent()))),

@@ -6,9 +6,9 @@ mod examples;
 mod failover;
 mod gossip;
 mod link;
-mod objects;
+pub mod objects;
 mod ownership;
-mod pool;
+pub mod pool;
 mod restart;
 mod selection;
 mod settings;
@@ -20,7 +20,7 @@ use seine_e2e::Suite;
 use seine_lab::Node;
 
 /// With [`AWAY`](seine_e2e::AWAY), the Nodes that may be lost while `client` goes on.
-const THIRD: Node = Node(3);
+pub const THIRD: Node = Node(3);
 
 pub fn register(suite: &mut Suite) {
     selection::register(suite);

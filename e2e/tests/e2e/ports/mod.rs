@@ -5,7 +5,7 @@ mod annotation;
 mod clients;
 mod flows;
 mod host_ports;
-mod published;
+pub mod published;
 mod range;
 mod restart;
 mod sandboxes;

@@ -10,9 +10,10 @@ use futures::future::{Fuse, FusedFuture, LocalBoxFuture};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use kube::api::{Patch, PatchParams};
-use kube::{Api, Client};
+use kube::{Api, Client, Resource};
 use seine_api::crd::{Egress, EgressStatus};
-use seine_kubernetes::{Change, ObjectName, Retry};
+use seine_api::egress::IP_ASSIGNED;
+use seine_kubernetes::{Change, ObjectName, Retry, Warning};
 use seine_membership::MemberState;
 use tokio::time::{sleep, sleep_until, timeout};
 use tracing::{debug, warn};
@@ -22,7 +23,7 @@ use super::objects::Reported;
 use super::plan::Source;
 use super::report::{Report, View};
 use pace::{Outcome, Pace};
-use verdict::Judge;
+use verdict::{Judge, Verdict};
 
 const AT_ONCE: usize = 8;
 const REQUEST_LIMIT: Duration = Duration::from_secs(5);
@@ -90,7 +91,10 @@ impl Statuses {
                 }
                 Some((_, wanted)) if self.writes.len() < AT_ONCE => {
                     pace.begin(version);
-                    let write = write(self.client.clone(), name.clone(), version.clone(), wanted);
+                    let is_trouble = verdict.as_ref().is_some_and(Verdict::is_trouble);
+                    let warner = is_trouble.then(|| self.node.clone());
+                    let client = self.client.clone();
+                    let write = write(client, name.clone(), version.clone(), wanted, warner);
                     self.writes.push(write.boxed_local());
                 }
                 _ => {}
@@ -151,25 +155,40 @@ async fn contact(client: Client) {
     sleep(REJOINING).await;
 }
 
+/// `warner` is this Node, if the status is worth an Event too.
 async fn write(
     client: Client,
     name: ObjectName,
     version: Box<str>,
     status: EgressStatus,
+    warner: Option<String>,
 ) -> (ObjectName, Outcome) {
     let patch = serde_json::json!({"metadata": {"resourceVersion": version}, "status": status});
     let params = PatchParams {
         field_manager: Some("seine-agent".to_owned()),
         ..PatchParams::default()
     };
-    let (api, patch) = (Api::<Egress>::all(client), Patch::Merge(patch));
+    let (api, patch) = (Api::<Egress>::all(client.clone()), Patch::Merge(patch));
     let outcome = match timeout(
         REQUEST_LIMIT,
         api.patch_status(name.name(), &params, &patch),
     )
     .await
     {
-        Ok(Ok(_)) => Outcome::Written,
+        Ok(Ok(egress)) => {
+            if let Some((node, condition)) = warner.zip(status.condition(IP_ASSIGNED)) {
+                let warning = Warning {
+                    about: egress.object_ref(&()),
+                    reason: condition.reason.clone(),
+                    message: condition.message.clone(),
+                    component: "seine-agent",
+                    host: Some(node),
+                };
+                // The status says it all, so one that is lost is no loss.
+                tokio::spawn(timeout(REQUEST_LIMIT, warning.publish(client)));
+            }
+            Outcome::Written
+        }
         Ok(Err(kube::Error::Api(status))) if matches!(status.code, 404 | 409) => Outcome::Outdated,
         Ok(Err(error)) => Outcome::Failed(error.into()),
         Err(elapsed) => Outcome::Failed(elapsed.into()),

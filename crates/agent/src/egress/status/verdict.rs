@@ -102,6 +102,14 @@ impl<'a> Judge<'a> {
 }
 
 impl Verdict {
+    /// Whether an operator must act. The controller tells of an Egress that has no address.
+    pub fn is_trouble(&self) -> bool {
+        !matches!(
+            self,
+            Self::Assigned(_) | Self::Released(_) | Self::Unallocated
+        )
+    }
+
     /// `status` with this verdict of `node` in it. `now` is in the form of RFC 3339.
     pub fn render(&self, node: &str, status: &EgressStatus, now: &str) -> EgressStatus {
         let (egress_node, egress_ip) = match self {

@@ -137,15 +137,15 @@ impl Trial<'_> {
         size: usize,
         keeps_address: bool,
     ) -> Result<String> {
-        let mut last = None;
+        let mut first = None;
         for (to, how) in addresses
             .iter()
             .flat_map(|to| [(*to, How::Tcp), (*to, How::Udp)])
         {
             let is_right = |it: &Dialled| matches!(it, Dialled::Reached(it) if !keeps_address || from.addresses.contains(&it.saw));
-            last = Some((to, self.until(from, how, to, size, is_right).await?));
+            first.get_or_insert((to, self.until(from, how, to, size, is_right).await?));
         }
-        let Some((to, Dialled::Reached(Greeting { server, saw }))) = last else {
+        let Some((to, Dialled::Reached(Greeting { server, saw }))) = first else {
             bail!("there is no address to dial");
         };
         Ok(format!(

@@ -286,6 +286,15 @@ impl Tracer<'_> {
             shadowed: others.iter().map(describe).collect(),
             exemption,
         });
+        let judged = trip.source.ip();
+        if direction == Direction::Ingress
+            && exemption.is_none()
+            && judged != trip.route.source.address
+        {
+            (trip.route.notes).push(format!(
+                "ingress rules judge the translated source, {judged}"
+            ));
+        }
         match direction {
             Direction::Egress => trip.route.egress = side,
             Direction::Ingress => trip.route.ingress = side,

@@ -92,13 +92,14 @@ pub fn of(inventory: &Inventory) -> Vec<Step> {
         LABEL.replace('.', r"\.")
     ));
     let on_node = r#"--field-selector "spec.nodeName=$NODE""#;
+    let boot = r#"$(kubectl get node "$NODE" -o jsonpath='{.status.nodeInfo.bootID}')"#;
     let delete = |it: String| format!("kubectl delete --ignore-not-found {}", word(&it));
     vec![
         step(
             "Save your objects, and turn Antrea's config into Helm values. Add your agentImage to that file.",
             [
                 format!("kubectl get -A -o yaml {} > antrea-objects.yaml", kinds.join(",")),
-                format!("seine migrate --values {VALUES} > /dev/null"),
+                format!("seine migrate --values {VALUES} > migration.txt || [ $? = 1 ]"),
             ],
         ),
         step(
@@ -126,7 +127,9 @@ pub fn of(inventory: &Inventory) -> Vec<Step> {
                     r#"kubectl drain "$NODE" --ignore-daemonsets --delete-emptydir-data"#.to_owned(),
                     format!(r#"kubectl label --overwrite node "$NODE" {LABEL}=true"#),
                     format!("{kubectl} delete pod -l component=antrea-agent {on_node} --ignore-not-found"),
+                    format!("BOOT={boot}"),
                     r#"ssh "$NODE" 'sudo rm -f /etc/cni/net.d/10-antrea.conflist && sudo reboot'"#.to_owned(),
+                    format!(r#"while [ "{boot}" = "$BOOT" ]; do sleep 5; done"#),
                     r#"until seine check installation --node "$NODE" --run intranode; do sleep 5; done"#.to_owned(),
                     r#"kubectl uncordon "$NODE""#.to_owned(),
                 ],
