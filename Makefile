@@ -60,7 +60,8 @@ DOWN := $(SUDO) $(TARGET)/debug/seine-lab down
 with_labs = $(DOWN) && trap '$(DOWN)' EXIT && trap 'exit 130' INT TERM && $(1)
 
 OVS_SAMPLE := common:: beside_ebpf::the_tunnel policy_reference:: policy_counters::a_logged \
-	policy_reject::sockets egress_capture::a_pod_leaves steering_paths::each_client affinity::a_client_keeps
+	policy_reject::sockets egress_capture::a_pod_leaves steering_paths::each_client affinity::a_client_keeps \
+	watching::a_watcher_sees_each
 
 run-tests:
 	$(call with_labs,$(TEST))

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use crate::{RUN_DIR, cni, datapath};
 
-// As the chart has them. They are not options, since two are removed with all that is in them.
+// As the chart has them. They are not options, since the first is removed with all that is in it.
 const STATE_DIR: &str = "/var/lib/seine";
-const POLICY_LOG_DIR: &str = "/var/log/antrea/networkpolicy";
+const SWITCH_DIR: &str = "/run/seine/ovs";
 const CNI_CONF_DIR: &str = "/etc/cni/net.d";
 
 #[derive(Clone, Debug)]
@@ -35,6 +35,8 @@ pub enum Error {
         "an agent is running on this Node, and would put everything back; run `helm uninstall` first"
     )]
     AgentRuns,
+    #[error("Seine's Open vSwitch is running on this Node; wait until its seine-ovs Pod has gone")]
+    SwitchRuns,
     #[error(
         "{0} of this Node's Pods would lose their network; drain the Node while its agent runs, or add --force"
     )]
@@ -55,6 +57,9 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     if UnixStream::connect(seine_api::cni::SOCKET).is_ok() {
         return Err(Error::AgentRuns);
     }
+    if seine_ovs::daemon::RunDir::new(SWITCH_DIR).check().is_ok() {
+        return Err(Error::SwitchRuns);
+    }
     match seine_host::attached_pods()? {
         pods @ 1.. if !options.force => return Err(Error::PodsRun(pods)),
         _ => {}
@@ -68,7 +73,6 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     seine_host::remove_everything()?;
     seine_ebpf::remove_everything(Path::new(datapath::BPFFS))?;
     remove(&options.cni_bin_dir.join(cni::PLUGIN))?;
-    remove(Path::new(POLICY_LOG_DIR))?;
     remove(Path::new(STATE_DIR))?;
     remove(Path::new(RUN_DIR))?;
     Ok(outcome)

@@ -15,7 +15,7 @@ pub enum Error {
     #[error("cannot listen on apiPort {port}; is Antrea's agent or another Seine agent running?")]
     Listen { port: u16, source: io::Error },
     #[error(
-        "Antrea's agent is running on this Node; take the Node out of the antrea-agent DaemonSet first"
+        "Antrea's agent is running on this Node; take the Node out of the antrea-agent DaemonSet first, as `seine migrate` says"
     )]
     AntreaRuns,
     #[error("cannot list the Node's sockets")]

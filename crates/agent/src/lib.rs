@@ -147,6 +147,7 @@ async fn serve(
         opened = datapath::open(config) => opened?,
         never = http::serve(&listener, starting) => match never {},
         never = server::serve(&queries, &options.log, early) => match never {},
+        never = inspection::report_starting(options, client.clone()) => match never {},
     };
     let lost_rows = rows.clone();
     datapath.on_loss(Box::new(move || lost_rows.resync_all_now()));
@@ -199,6 +200,8 @@ async fn serve(
     let readiness = Readiness::new(rows.progress(), policy.clone(), gauges.clone());
     let install = async {
         readiness.caught_up().await;
+        // After a reboot the two start together, and Antrea's may have been the slower.
+        antrea::require_absent()?;
         cni::install_config(&options.cni_conf_dir, config.host_ports)?;
         readiness.cni_config_installed();
         tracing::info!("ready");

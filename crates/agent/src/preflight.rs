@@ -60,9 +60,7 @@ pub fn ports(config: &AgentConfig) -> Finding {
 }
 
 pub fn other_plugins(cni_conf_dir: &Path) -> Finding {
-    if antrea::require_absent().is_err() {
-        return Err("Antrea's agent is running: follow `seine migrate`".to_owned());
-    }
+    antrea::require_absent().map_err(|error| error.to_string())?;
     let entries = fs::read_dir(cni_conf_dir).into_iter().flatten().flatten();
     let mut names = Vec::from_iter(entries.map(|it| it.file_name().to_string_lossy().into_owned()));
     let is_config = |name: &str| {

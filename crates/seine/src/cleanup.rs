@@ -16,7 +16,9 @@ pub struct Args {
 
 pub fn run(Args { cni_bin_dir, force }: Args) -> anyhow::Result<()> {
     let outcome = cleanup::run(&Options { cni_bin_dir, force })?;
-    println!("Seine is removed from this Node.");
+    println!(
+        "Seine is removed from this Node. Any policy log stays in /var/log/antrea/networkpolicy."
+    );
     if outcome == Outcome::SwitchRemains {
         println!("Open vSwitch's own datapath and links remain until a reboot.");
     }

@@ -44,7 +44,9 @@ fn what_is_wrong_is_named_and_has_its_own_exit_status() {
         "clusters": [{"name": "a", "cluster": {"server": format!("http://{closed}")}}],
     });
     let config = config.to_string();
-    let files: [(&str, &[u8]); 3] = [
+    let files: [(&str, &[u8]); 5] = [
+        ("agent.conf", b""),
+        ("agent2.conf", b""),
         ("closed", config.as_bytes()),
         ("broken.yaml", b"a: [\n"),
         ("empty.yaml", b""),
@@ -65,6 +67,8 @@ fn what_is_wrong_is_named_and_has_its_own_exit_status() {
         ("get netpol -o xml", 2, "json"),
         ("cleanup --node node2", 2, "the machine that it runs on"),
         ("migrate -f absent.yaml", 3, "absent.yaml"),
+        ("migrate -f agent.conf --values closed", 3, "a new file"),
+        ("migrate -f agent.conf -f agent2.conf", 3, "second config"),
     ] {
         let (code, _, complaint) = with_files(&files, line);
         assert!(
@@ -96,7 +100,7 @@ fn it_is_a_plugin_of_kubectl_and_completes_its_commands() {
     );
 }
 
-const OBJECTS: &str = "
+const OBJECTS: &str = r#"
 apiVersion: v1
 kind: List
 items:
@@ -104,6 +108,8 @@ items:
 - {apiVersion: crd.antrea.io/v1alpha1, kind: Tier, metadata: {name: old}}
 - {apiVersion: v1, kind: Service, metadata: {name: lb, annotations: {service.antrea.io/external-ip-pool: p}}}
 - {apiVersion: v1, kind: Service, metadata: {name: plain, annotations: {service.antrea.io/load-balancer-mode: nat}}}
+- {apiVersion: v1, kind: ConfigMap, metadata: {name: c}, data: {antrea-cni.conflist: '{"plugins": [{"type": "antrea"}, {"type": "tuning"}]}'}}
+- {apiVersion: batch/v1, kind: CronJob, metadata: {name: idle}, spec: {jobTemplate: {spec: {template: {metadata: {annotations: {ipam.antrea.io/ippools: p}}}}}}}
 ---
 apiVersion: crd.antrea.io/v1beta1
 kind: ClusterNetworkPolicy
@@ -119,7 +125,7 @@ apiVersion: crd.antrea.io/v1beta1
 kind: Egress
 metadata: {name: slow}
 spec: {appliedTo: {podSelector: {}}, egressIP: 192.0.2.1, bandwidth: {rate: 1M, burst: 1M}}
-";
+"#;
 
 #[test]
 fn migrate_lists_all_that_is_refused_in_files_however_they_were_saved() {
@@ -130,7 +136,7 @@ fn migrate_lists_all_that_is_refused_in_files_however_they_were_saved() {
             ("objects.yaml", objects),
             ("antrea-agent.conf", b"multicast: {enable: true}"),
         ];
-        let (code, plan, complaint) = with_files(&files, "migrate -f . -o json");
+        let (code, plan, complaint) = with_files(&files, "migrate -f . -o json --context staging");
         assert_eq!(code, 1, "{complaint}");
         let plan: Value = serde_json::from_str(&plan).unwrap();
         let findings = plan["findings"].as_array().unwrap().iter();
@@ -138,13 +144,19 @@ fn migrate_lists_all_that_is_refused_in_files_however_they_were_saved() {
         let subjects = Vec::from_iter(refused.map(|it| it["subject"].as_str().unwrap()));
         let expected = [
             "antrea-agent.conf",
+            "antrea-cni.conflist",
             "BGPPolicy routers",
             "Tier old",
             "AntreaClusterNetworkPolicy:hosts",
             "Egress slow",
             "Service lb",
+            "CronJob idle",
         ];
         assert_eq!(subjects, expected);
+        let steps = plan["steps"].as_array().unwrap().iter();
+        let mut commands = steps.flat_map(|it| it["commands"].as_array().unwrap());
+        let is_aimed = |it: &str| it.contains("context=staging") || it.starts_with("ssh");
+        assert_eq!(commands.find(|it| !is_aimed(it.as_str().unwrap())), None);
     }
 }
 

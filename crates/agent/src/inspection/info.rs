@@ -15,6 +15,7 @@ use seine_kubernetes::{Beacon, Warning};
 use tokio::time::{sleep, timeout};
 
 use super::Inspector;
+use crate::Options;
 use crate::policy::GroupUse;
 
 const GLANCE: Duration = Duration::from_secs(5);
@@ -55,10 +56,20 @@ impl Reporter {
     }
 }
 
+/// For as long as the agent waits for its datapath.
+pub async fn report_starting(options: &Options, client: Client) -> Infallible {
+    let mut publisher = Publisher::new(options, client);
+    let status = super::starting(&options.config);
+    sleep(LASTING).await;
+    loop {
+        publisher.publish(&status, publisher.info(&status)).await;
+        sleep(GLANCE).await;
+    }
+}
+
 impl Inspector<'_> {
     pub async fn report(&self, client: Client) -> Infallible {
-        let mut beacon = Beacon::new(client.clone(), AgentInfo::resource());
-        let mut reporter = Reporter::default();
+        let mut publisher = Publisher::new(self.options, client);
         let (mut tables, mut tables_due) = (Vec::new(), Instant::now());
         // A Node's start is busy enough, and says nothing that will last.
         let _ = timeout(LASTING, self.readiness.caught_up()).await;
@@ -67,27 +78,65 @@ impl Inspector<'_> {
                 (tables, tables_due) = (self.tables().await, Instant::now() + TABLE_GLANCE);
             }
             let status = self.status_with(tables.clone()).await;
-            let info = self.info(&status);
-            if beacon.is_due(&info) {
-                let mut dated = info.clone();
-                Heartbeat::date(&mut dated.agent_conditions);
-                beacon.write(info, self.metadata(&client), &dated).await;
-            }
-            if let Some(problem) = reporter.due(&status.problems, Instant::now()) {
-                let published =
-                    timeout(REQUEST_LIMIT, self.warning(problem).publish(client.clone()));
-                match published.await {
-                    Ok(Ok(())) => _ = reporter.told.insert(problem.reason, Instant::now()),
-                    failure => tracing::debug!(?failure, "cannot publish an Event; will retry"),
-                }
-            }
+            let info = self.completed(publisher.info(&status));
+            publisher.publish(&status, info).await;
             sleep(GLANCE).await;
         }
     }
 
+    fn completed(&self, mut info: AgentInfo) -> AgentInfo {
+        let counts = &mut info.network_policy_controller_info;
+        counts.address_group_num = self.policy.group_count(GroupUse::Peer);
+        counts.applied_to_group_num = self.policy.group_count(GroupUse::AppliedTo);
+        if let Some(node) = &*self.rows.installed_node().borrow() {
+            let addresses = node.transport.addresses.iter();
+            info.node_subnets = node.pod_cidrs.iter().map(|it| it.to_string()).collect();
+            info.network_info = NetworkInfo {
+                transport_interface: node.transport.interface.to_string(),
+                transport_interface_mtu: node.transport.mtu.get(),
+                pod_mtu: node.mtu.get(),
+                transport_interface_ips: addresses.map(|it| it.to_string()).collect(),
+            };
+        }
+        info
+    }
+}
+
+struct Publisher<'a> {
+    options: &'a Options,
+    client: Client,
+    beacon: Beacon<AgentInfo>,
+    reporter: Reporter,
+}
+
+impl<'a> Publisher<'a> {
+    fn new(options: &'a Options, client: Client) -> Self {
+        Self {
+            options,
+            beacon: Beacon::new(client.clone(), AgentInfo::resource()),
+            client,
+            reporter: Reporter::default(),
+        }
+    }
+
+    async fn publish(&mut self, status: &AgentStatus, info: AgentInfo) {
+        if self.beacon.is_due(&info) {
+            let mut dated = info.clone();
+            Heartbeat::date(&mut dated.agent_conditions);
+            let metadata = Self::metadata(&self.options.node_name, &self.client);
+            self.beacon.write(info, metadata, &dated).await;
+        }
+        if let Some(problem) = self.reporter.due(&status.problems, Instant::now()) {
+            let published = self.warning(problem).publish(self.client.clone());
+            match timeout(REQUEST_LIMIT, published).await {
+                Ok(Ok(())) => _ = self.reporter.told.insert(problem.reason, Instant::now()),
+                failure => tracing::debug!(?failure, "cannot publish an Event; will retry"),
+            }
+        }
+    }
+
     /// The Node owns the object, which therefore goes with it.
-    async fn metadata(&self, client: &Client) -> kube::Result<ObjectMeta> {
-        let name = &self.options.node_name;
+    async fn metadata(name: &str, client: &Client) -> kube::Result<ObjectMeta> {
         let own = ListParams::default().fields(&format!("metadata.name={name}"));
         let nodes = Api::<Node>::all(client.clone());
         let found = nodes.list_metadata(&own.match_any()).await?.items.pop();
@@ -97,12 +146,12 @@ impl Inspector<'_> {
         let owner = OwnerReference {
             api_version: "v1".to_owned(),
             kind: "Node".to_owned(),
-            name: name.clone(),
+            name: name.to_owned(),
             uid,
             ..OwnerReference::default()
         };
         Ok(ObjectMeta {
-            name: Some(name.clone()),
+            name: Some(name.to_owned()),
             owner_references: Some(vec![owner]),
             ..ObjectMeta::default()
         })
@@ -150,8 +199,7 @@ impl Inspector<'_> {
             local_pod_num: status.pods,
             network_policy_controller_info: PolicyCounts {
                 network_policy_num: status.policies,
-                address_group_num: self.policy.group_count(GroupUse::Peer),
-                applied_to_group_num: self.policy.group_count(GroupUse::AppliedTo),
+                ..PolicyCounts::default()
             },
             agent_conditions: vec![healthy, connected],
             api_port: config.api_port,
@@ -167,16 +215,6 @@ impl Inspector<'_> {
             info.ovs_info.bridge_name = ovs.bridge.to_string();
             (info.agent_conditions)
                 .push(Heartbeat::new("OpenflowConnectionUp", status.datapath_up));
-        }
-        if let Some(node) = &*self.rows.installed_node().borrow() {
-            let addresses = node.transport.addresses.iter();
-            info.node_subnets = node.pod_cidrs.iter().map(|it| it.to_string()).collect();
-            info.network_info = NetworkInfo {
-                transport_interface: node.transport.interface.to_string(),
-                transport_interface_mtu: node.transport.mtu.get(),
-                pod_mtu: node.mtu.get(),
-                transport_interface_ips: addresses.map(|it| it.to_string()).collect(),
-            };
         }
         info
     }

@@ -18,6 +18,7 @@ use seine_api::query::Request;
 use seine_api::query::server::{Refusal, Reply};
 use tokio::sync::watch::Receiver;
 
+pub use self::info::report_starting;
 use self::metrics::{Proxied, Snapshot};
 pub use self::status::starting;
 pub use self::watch::Watchers;

@@ -124,15 +124,28 @@ fn the_schema_refuses_a_misspelt_value() {
     }
 }
 
+/// The rights that every agent has, and then `more`.
+fn rights(more: &[Value]) -> Value {
+    let always = [
+        read("nodes"),
+        json!([["events"], ["create"]]),
+        json!([["antreaagentinfos"], ["get", "create", "update"]]),
+    ];
+    [&always, more].concat().into()
+}
+
+fn read(resource: &str) -> Value {
+    json!([[resource], ["list", "watch"]])
+}
+
 #[test]
 fn the_agent_gets_only_the_rights_that_its_config_needs() {
-    let read = |resource: &str| json!([[resource], ["list", "watch"]]);
     assert_eq!(
         render("featureGates: {Egress: false}").agent_rights(),
-        json!([read("nodes"), read("services"), read("endpointslices")])
+        rights(&[read("services"), read("endpointslices")])
     );
     let gate_off = render("featureGates: {AntreaProxy: false, Egress: false}");
-    assert_eq!(gate_off.agent_rights(), json!([read("nodes")]));
+    assert_eq!(gate_off.agent_rights(), rights(&[]));
     for transport in [
         "transportInterface: eth1",
         "transportInterfaceCIDRs: [198.18.0.0/24]",
@@ -140,28 +153,25 @@ fn the_agent_gets_only_the_rights_that_its_config_needs() {
         let rest = "antreaProxy: {enable: false}\ntrafficEncapMode: noEncap";
         assert_eq!(
             render(&format!("{transport}\n{rest}")).agent_rights(),
-            json!([read("nodes"), [["nodes/status"], ["patch"]]])
+            rights(&[json!([["nodes/status"], ["patch"]])])
         );
     }
 }
 
 #[test]
-fn only_node_port_local_opens_pods_and_events_to_the_agent() {
-    let read = |resource: &str| json!([[resource], ["list", "watch"]]);
+fn only_node_port_local_opens_pods_to_the_agent() {
     let rest = "antreaProxy: {enable: false}\ntrafficEncapMode: noEncap";
     let enabled = format!("nodePortLocal: {{enable: true}}\n{rest}");
     assert_eq!(
         render(&enabled).agent_rights(),
-        json!([
-            read("nodes"),
+        rights(&[
             read("services"),
             read("pods"),
-            [["pods/status"], ["patch"]],
-            [["events"], ["create", "patch"]]
+            json!([["pods/status"], ["patch"]])
         ])
     );
     let gate_off = format!("{enabled}\nfeatureGates: {{NodePortLocal: false}}");
-    assert_eq!(render(&gate_off).agent_rights(), json!([read("nodes")]));
+    assert_eq!(render(&gate_off).agent_rights(), rights(&[]));
     assert_eq!(
         render("antreaProxy: {proxyAll: true}").agent_rights(),
         render("").agent_rights()
@@ -208,8 +218,8 @@ fn a_users_text_stays_text() {
     assert_eq!(metadata["labels"]["component"], "seine-agent");
     let container = &spec["containers"][0];
     assert_eq!(container["args"][2], text);
-    assert_eq!(container["env"][2]["value"], text);
-    assert_eq!(container["env"][3]["value"], "12000000");
+    assert_eq!(container["env"][3]["value"], text);
+    assert_eq!(container["env"][4]["value"], "12000000");
     assert_eq!(spec["volumes"][5]["hostPath"]["path"], format!("/{text}"));
 }
 

@@ -1,5 +1,6 @@
 //! Finds the running agents and controllers, and asks them.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -150,7 +151,12 @@ impl Session {
             .await?
             .list::<Pod>(Among { node, ..among })
             .await?;
-        let mut programs = Vec::from_iter(pods.into_iter().map(|pod| Program {
+        // An evicted Pod stays, and has been replaced.
+        let pods = pods.into_iter().filter(|pod| {
+            let phase = pod.status.as_ref().and_then(|it| it.phase.as_deref());
+            !matches!(phase, Some("Succeeded" | "Failed"))
+        });
+        let mut programs = Vec::from_iter(pods.map(|pod| Program {
             role,
             node: (pod.spec.as_ref().and_then(|it| it.node_name.clone())).unwrap_or_default(),
             pod: Some(pod),
@@ -232,47 +238,73 @@ impl Session {
         items.map(|item| Ok(read(item?)?)).try_collect().await
     }
 
-    /// Each one's answer, in their order. A lack of rights is an error of the whole.
+    /// Gives `take` each answer as it comes, with its program's place. A lack of rights is an error of the whole.
+    async fn hear_each<T: DeserializeOwned + 'static>(
+        &self,
+        programs: &[Program],
+        request: &Request,
+        mut take: impl FnMut(usize, Result<Vec<T>>),
+    ) -> Result<()> {
+        let progress = progress::counting("Asking", programs.len());
+        let ask = async |(place, program)| (place, self.ask(program, request).await);
+        let asked = stream::iter(programs.iter().enumerate()).map(ask);
+        let mut answers = asked.buffer_unordered(AT_ONCE);
+        while let Some((place, answer)) = answers.next().await {
+            progress.inc(1);
+            match answer {
+                Err(error) if matches!(code_of(&error), Some(401 | 403)) => return Err(error),
+                answer => take(place, answer),
+            }
+        }
+        Ok(())
+    }
+
+    /// Each one's answer, in their order.
     pub async fn ask_each<'a, T: DeserializeOwned + 'static>(
         &self,
         programs: &'a [Program],
         request: &Request,
     ) -> Result<Vec<(&'a Program, Result<Vec<T>>)>> {
-        let progress = progress::counting("Asking", programs.len());
-        let ask = async |(place, program)| {
-            let answer = self.ask(program, request).await;
-            progress.inc(1);
-            match answer {
-                Err(error) if matches!(code_of(&error), Some(401 | 403)) => Err(error),
-                answer => Ok((place, (program, answer))),
-            }
-        };
-        let asked = stream::iter(programs.iter().enumerate()).map(ask);
-        let mut answers: Vec<_> = asked.buffer_unordered(AT_ONCE).try_collect().await?;
-        answers.sort_by_key(|(place, _)| *place);
-        Ok(answers.into_iter().map(|(_, answer)| answer).collect())
+        let mut answers = BTreeMap::new();
+        let keep = |place, answer| _ = answers.insert(place, (&programs[place], answer));
+        self.hear_each(programs, request, keep).await?;
+        Ok(answers.into_values().collect())
     }
 
-    /// The items of those that answer. It says which do not, and fails if none does.
+    /// The items of those that answer, in their order. See [`Self::fold`].
     pub async fn gather<'a, T: DeserializeOwned + 'static>(
         &self,
         programs: &'a [Program],
         request: &Request,
     ) -> Result<(Vec<(&'a Program, T)>, Ending)> {
-        let (mut items, mut failures) = (Vec::new(), Vec::<(String, Vec<&Program>)>::new());
+        let mut items = Vec::new();
+        let keep = |program: &'a Program, item| items.push((program, item));
+        let ending = self.fold(programs, request, keep).await?;
+        items.sort_by_key(|(program, _)| (program.role == Role::Agent, &program.node));
+        Ok((items, ending))
+    }
+
+    /// Gives `take` the items of those that answer, as they come. It says which do not, and fails if none does.
+    pub async fn fold<'a, T: DeserializeOwned + 'static>(
+        &self,
+        programs: &'a [Program],
+        request: &Request,
+        mut take: impl FnMut(&'a Program, T),
+    ) -> Result<Ending> {
+        let mut failures = BTreeMap::<String, Vec<&Program>>::new();
         let mut answered = programs.is_empty();
-        for (program, answer) in self.ask_each(programs, request).await? {
-            match answer.map_err(|error| format!("{error:#}")) {
-                Ok(answer) => {
-                    answered = true;
-                    items.extend(answer.into_iter().map(|item| (program, item)));
-                }
-                Err(error) => match failures.iter_mut().find(|(same, _)| *same == error) {
-                    Some((_, alike)) => alike.push(program),
-                    None => failures.push((error, vec![program])),
-                },
+        let hear = |place: usize, answer: Result<Vec<T>>| match answer {
+            Ok(items) => {
+                answered = true;
+                (items.into_iter()).for_each(|item| take(&programs[place], item));
             }
-        }
+            Err(error) => {
+                let alike = failures.entry(format!("{error:#}")).or_default();
+                alike.push(&programs[place]);
+            }
+        };
+        self.hear_each(programs, request, hear).await?;
+        (failures.values_mut()).for_each(|alike| alike.sort_by_key(|it| &it.node));
         let failures = failures.iter().map(|(error, alike)| match alike[..] {
             [one] => format!("{one}: {error}"),
             _ => format!("on {}: {error}", some(alike.iter().map(|it| &it.node))),
@@ -282,12 +314,10 @@ impl Session {
             bail!(failures.join("\n"));
         }
         failures.iter().for_each(complain);
-        let ending = if failures.is_empty() {
-            Ending::Fine
-        } else {
-            Ending::Incomplete
-        };
-        Ok((items, ending))
+        Ok(match failures.is_empty() {
+            true => Ending::Fine,
+            false => Ending::Incomplete,
+        })
     }
 
     /// [`Self::gather`], from the chosen Nodes' agents.

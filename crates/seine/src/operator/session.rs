@@ -8,7 +8,7 @@ use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use seine_api::config::AgentConfig;
+use seine_api::config::{AgentConfig, ControllerConfig};
 use tokio::sync::OnceCell;
 
 use super::Globals;
@@ -16,7 +16,7 @@ use super::api::{Api, resource};
 use super::fleet::Role;
 
 const USUAL_NAMESPACE: &str = "kube-system";
-const MOUNTED_AGENT_CONFIG: &str = "/etc/seine/antrea-agent.conf";
+const MOUNTED_CONFIG: &str = "/etc/seine";
 
 pub struct Session {
     pub globals: Globals,
@@ -27,17 +27,16 @@ pub struct Session {
     namespace: OnceCell<String>,
 }
 
-fn kubeconfig_exists() -> bool {
-    match env::var_os("KUBECONFIG").filter(|it| !it.is_empty()) {
-        Some(paths) => env::split_paths(&paths).any(|path| path.exists()),
-        None => env::home_dir().is_some_and(|home: PathBuf| home.join(".kube/config").exists()),
-    }
+/// A mistyped `KUBECONFIG` counts, or one agent's answer would pass for the cluster's.
+fn has_implied_kubeconfig() -> bool {
+    env::var_os("KUBECONFIG").is_some_and(|it| !it.is_empty())
+        || env::home_dir().is_some_and(|home: PathBuf| home.join(".kube/config").exists())
 }
 
 impl Session {
     pub fn new(globals: Globals) -> Self {
         let asked = globals.kubeconfig.is_some() || globals.context.is_some();
-        let has_kubeconfig = asked || kubeconfig_exists();
+        let has_kubeconfig = asked || has_implied_kubeconfig();
         let mut roles = [Role::Agent, Role::Controller].into_iter();
         Self {
             beside: roles.find(|role| !has_kubeconfig && Path::new(role.socket()).exists()),
@@ -113,15 +112,19 @@ impl Session {
 
     /// The text of the agents' config file. `None` if Seine is not installed.
     pub async fn agent_config_text(&self) -> Result<Option<String>> {
+        self.config_text("antrea-agent.conf").await
+    }
+
+    async fn config_text(&self, file: &str) -> Result<Option<String>> {
         if self.beside.is_some() {
-            let text = std::fs::read_to_string(MOUNTED_AGENT_CONFIG);
-            return Ok(Some(text.context(MOUNTED_AGENT_CONFIG)?));
+            let path = format!("{MOUNTED_CONFIG}/{file}");
+            return Ok(Some(std::fs::read_to_string(&path).context(path)?));
         }
         let (api, namespace) = (self.api().await?, self.namespace().await?);
         let map = api
             .get(&resource::<ConfigMap>(), Some(namespace), "seine-config")
             .await?;
-        Ok(map.and_then(|map| Some(map["data"]["antrea-agent.conf"].as_str()?.to_owned())))
+        Ok(map.and_then(|map| Some(map["data"][file].as_str()?.to_owned())))
     }
 
     pub async fn agent_config(&self) -> Result<AgentConfig> {
@@ -129,6 +132,13 @@ impl Session {
             bail!(self.not_installed().await?);
         };
         AgentConfig::parse(text.as_bytes()).context("the ConfigMap seine-config is not valid")
+    }
+
+    pub async fn controller_config(&self) -> Result<ControllerConfig> {
+        let Some(text) = self.config_text("antrea-controller.conf").await? else {
+            bail!(self.not_installed().await?);
+        };
+        ControllerConfig::parse(text.as_bytes()).context("the ConfigMap seine-config is not valid")
     }
 
     pub async fn not_installed(&self) -> Result<String> {

@@ -114,7 +114,8 @@ impl Archive {
     }
 }
 
-/// Takes out where people put secrets: variables, and annotations that are not Antrea's or Seine's.
+/// Takes out where people put secrets: variables, others' annotations, and all that says what
+/// others' containers run.
 fn redact(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(redact),
@@ -126,6 +127,14 @@ fn redact(value: &mut Value) {
                 .filter_map(|it| it.get_mut("value"))
             {
                 *value = REDACTED.into();
+            }
+            let name = fields.get("name").and_then(Value::as_str);
+            if fields.contains_key("image") && !name.is_some_and(|it| it.starts_with("seine-")) {
+                let is_order = |key: &str| {
+                    ["args", "command", "lifecycle"].contains(&key) || key.ends_with("Probe")
+                };
+                let orders = fields.iter_mut().filter(|(key, _)| is_order(key));
+                orders.for_each(|(_, value)| *value = REDACTED.into());
             }
             let annotations = fields.get_mut("annotations").and_then(Value::as_object_mut);
             for (key, value) in annotations.into_iter().flatten() {
@@ -220,8 +229,9 @@ async fn of_program(
     dir: &Path,
     args: &Args,
 ) -> Result<Written> {
-    let unscheduled = program.pod.as_ref().filter(|_| program.node.is_empty());
-    let place = unscheduled.map_or_else(|| program.node.replace(' ', "-"), ResourceExt::name_any);
+    // A controller may have no Node yet, or share one with the Pod that it replaces.
+    let by_name = (program.pod.as_ref()).filter(|_| program.role == Role::Controller);
+    let place = by_name.map_or_else(|| program.node.replace(' ', "-"), ResourceExt::name_any);
     let mut archive = Archive::create(dir, format!("{}_{place}", program.role.name()))?;
     if let Some(pod) = &program.pod {
         add_logs(session, &mut archive, pod, args.since).await?;
@@ -278,6 +288,7 @@ async fn of_program(
 
 async fn choose(session: &Session, args: &Args) -> Result<Vec<Program>> {
     let mut agents = session.programs(Role::Agent).await?;
+    agents.dedup_by(|a, b| a.node == b.node);
     let mut names = args.names.clone();
     if let Some(path) = &args.node_list_file {
         let text = fs::read_to_string(path).with_context(|| path.display().to_string())?;
@@ -364,7 +375,10 @@ mod tests {
             let annotations =
                 json!({"node.antrea.io/max-egress-ips": "3", "evil-antrea.io/a": secret});
             let variables = json!([{"name": "A", "value": secret}, {"name": "B", "valueFrom": {}}]);
-            let pod = json!({"metadata": {"annotations": annotations}, "containers": [{"env": variables}]});
+            let sidecar =
+                json!({"name": "a", "image": "a", "args": secret, "livenessProbe": secret});
+            let own = json!({"name": "seine-agent", "image": "a", "args": ["agent"]});
+            let pod = json!({"metadata": {"annotations": annotations}, "containers": [{"env": variables}, sidecar, own]});
             json!({"spec": {"template": pod}})
         };
         let mut object = workload("hunter2");

@@ -286,6 +286,11 @@ fn it_gives_the_source_that_each_server_sees(cluster: &Cluster) -> Result<()> {
     inner.extend(Service::of(cluster, &[beyond])?.addresses);
     inner.extend(Service::create(cluster, json!({}))?.addresses);
 
+    let unserved = Service::of(cluster, &[far])?;
+    for to in [unserved.addresses[0].ip(), [10, 96, 0, 0].into()] {
+        let line = format!("explain {} {}", cluster.client.name, SocketAddr::new(to, 1));
+        has_line(&cluster.seine(&line)?.ends(1)?, "Service")?;
+    }
     for to in &open {
         agrees(cluster, &cluster.outside, *to, &servers)?;
     }

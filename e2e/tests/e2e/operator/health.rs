@@ -77,6 +77,10 @@ fn each_program_gives_its_release_gates_gossip_and_info(cluster: &Cluster) -> Re
 }
 
 fn a_support_bundle_has_logs_and_state_and_no_secret(cluster: &Cluster) -> Result<()> {
+    let planted = "a-secret-in-an-annotation-of-another-project";
+    cluster.kubectl(&format!(
+        "annotate --overwrite node {HOME} example.com/token={planted}"
+    ))?;
     let folder = tempfile::tempdir()?;
     let line = format!(
         "supportbundle {HOME} --since 1h -d {}",
@@ -98,7 +102,7 @@ fn a_support_bundle_has_logs_and_state_and_no_secret(cluster: &Cluster) -> Resul
         ensure!(all.contains(part), "there is no {part:?}");
     }
 
-    let mut secrets = Vec::new();
+    let mut secrets = vec![planted.to_owned()];
     for name in ["seine-ca", "seine-memberlist-keys"] {
         let template = "{{range .data}}{{.}} {{base64decode .}} {{end}}";
         let get = [
@@ -235,7 +239,9 @@ fn logs_are_json_and_quiet_while_all_is_well(cluster: &Cluster) -> Result<()> {
         let logs = cluster.kubectl(
             "logs --namespace=kube-system --selector=component!=seine-ovs,app=seine --tail=-1",
         )?;
-        logs.lines()
+        // The Pods come in any order.
+        std::collections::BTreeSet::from_iter(logs.lines())
+            .into_iter()
             .map(|it| Ok(serde_json::from_str(it)?))
             .collect::<Result<Vec<Value>>>()
     };

@@ -173,7 +173,7 @@ fn flows_are_those_of_a_pod_a_service_or_a_policy(grid: &Grid) -> Result<()> {
     );
     let of_service = flows("-n $x -S a")?.ends(0)?;
     ensure!(
-        of_service.contains("table=60,") && !of_service.contains("table=0,"),
+        of_service.contains("table=62,") && !of_service.contains("table=0,"),
         "{of_service}"
     );
     let of_policy = flows("-n $x -N counted --type ANNP")?.ends(0)?;

@@ -298,13 +298,18 @@ fn its_steps_move_a_cluster_from_antrea_and_lose_no_object(cluster: &Cluster) ->
             agents(cluster, "antrea-agent")?,
         ];
         assert_eq!(running, [HOME.to_string(), AWAY.to_string()]);
+        let is_cordoned = |node| {
+            anyhow::Ok(cluster.get(&format!("node/{node}"))?["spec"]["unschedulable"] == true)
+        };
+        assert_eq!((is_cordoned(HOME)?, is_cordoned(AWAY)?), (false, true));
         run(cluster, folder.path(), step, Some(AWAY))?;
     }
     let after = objects(cluster)?;
     let lost = Vec::from_iter(before.iter().filter(|it| !after.contains(it)));
     ensure!(lost.is_empty(), "{lost:#?} are not among {after:#?}");
+    let listing = || cluster.seine("get networkpolicy by-name")?.ends(0);
     has_line(
-        &cluster.seine("get networkpolicy by-name")?.ends(0)?,
+        &eventually("both controllers to answer", listing)?,
         "Failed",
     )?;
     cluster.kubectl("delete annp by-name")?;

@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 use super::probe::{Dialled, Greeting, How, SMALL};
 use super::stage::{Actor, Cast, OTHER_PORT, PORT, SERVICE_PORT, Stage, suffix};
 use super::{Check, Outcome, installed_image, within};
-use crate::operator::api::resource;
+use crate::operator::api::{code_of, resource};
+use crate::operator::output::complain;
 use crate::operator::session::Session;
 use crate::operator::{Misuse, duration, interruption, progress, status};
 
@@ -471,9 +472,20 @@ pub async fn run(session: &Session, args: Args) -> Result<Vec<Check>> {
         closed = stage.close() => closed,
         () = interrupted => bail!("interrupted; the Namespace {} may remain", stage.namespace),
     };
-    match done.context("interrupted; its Namespace is deleted")? {
+    let closed = closed.with_context(|| format!("the Namespace {} remains", stage.namespace));
+    let Some(done) = done else {
+        closed.context("interrupted")?;
+        bail!("interrupted; its Namespace is deleted");
+    };
+    match done {
         Ok(done) => checks.extend(done),
-        Err(error) if crate::operator::api::code_of(&error) == Some(403) => return Err(error),
+        Err(error) if code_of(&error) == Some(403) => {
+            // A caller who could not make it cannot delete it either.
+            if let Some(left) = closed.err().filter(|it| code_of(it) != Some(403)) {
+                complain(format_args!("{left:#}"));
+            }
+            return Err(error);
+        }
         Err(error) => checks.push(Check::new(
             "pods-start",
             Outcome::Failed,
@@ -481,8 +493,11 @@ pub async fn run(session: &Session, args: Args) -> Result<Vec<Check>> {
         )),
     }
     if let Err(error) = closed {
-        let detail = format!("the Namespace {} remains: {error:#}", stage.namespace);
-        checks.push(Check::new("clean-up", Outcome::Failed, detail));
+        checks.push(Check::new(
+            "clean-up",
+            Outcome::Failed,
+            format!("{error:#}"),
+        ));
     }
     Ok(checks)
 }

@@ -93,7 +93,17 @@ impl Policies {
             namespaces,
             ..Self::default()
         };
-        let lists = Kind::ALL
+        let gates = session.controller_config().await?;
+        let is_served = |kind: &Kind| match kind {
+            Kind::Policy(PolicyKind::Kubernetes) => true,
+            Kind::Egress | Kind::ExternalIpPool => gates.egress,
+            _ => gates.antrea_policy,
+        };
+        ensure!(
+            proposals.iter().all(|(kind, _)| is_served(kind)),
+            "the AntreaPolicy gate is off, so only Kubernetes NetworkPolicies can be applied"
+        );
+        let lists = (Kind::ALL.into_iter().filter(is_served))
             .map(async |kind| anyhow::Ok((kind, api.list_json(&kind.resource(), all).await?)));
         for (kind, objects) in futures::future::try_join_all(lists).await? {
             objects.iter().for_each(|object| this.add(kind, object));

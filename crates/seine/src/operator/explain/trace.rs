@@ -41,6 +41,8 @@ struct Trip {
     service: SocketAddr,
     /// Why the next ingress rules are not asked.
     exemption: Option<&'static str>,
+    /// Whose translation it has had.
+    proxy: Option<Proxy>,
 }
 
 type Routes = Result<Vec<Route>, Need>;
@@ -108,6 +110,7 @@ impl Tracer<'_> {
             destination: dialled,
             service: dialled,
             exemption: None,
+            proxy: None,
         };
         match client {
             Client::Pod(pod, node) => {
@@ -181,6 +184,7 @@ impl Tracer<'_> {
             node: node.name.clone(),
             endpoints: endpoints.len(),
         });
+        trip.proxy = Some(*proxy);
         if *proxy == Proxy::Other {
             let note =
                 "Seine leaves this address to kube-proxy, which is taken to run with its defaults";
@@ -362,6 +366,9 @@ impl Tracer<'_> {
         if self.is_for_pods(&trip) {
             return self.deliver(node, trip);
         }
+        if let Some(reason) = world.unserved(address) {
+            return trip.ends(Verdict::Dropped, reason);
+        }
         let masquerade = |trip: Trip| trip.by(format!("masquerade on {}", node.name)).under(own);
         if let Some(other) = world.node_at(address) {
             let is_transport = world.address_of(other, trip.family()) == Some(address);
@@ -380,9 +387,8 @@ impl Tracer<'_> {
                 IpAddr::V4(address) => address.is_link_local(),
                 IpAddr::V6(address) => address.is_unicast_link_local(),
             };
-            may_be_captured
-                && !is_link_local
-                && !egress.except_cidrs.iter().any(|it| it.contains(&address))
+            let mut exempt = egress.except_cidrs.iter().chain(&config.service_cidrs);
+            may_be_captured && !is_link_local && !exempt.any(|it| it.contains(&address))
         });
         let mut egresses = world.evaluator.egresses_of(pod.facts.id).into_iter();
         let exit = egresses.find_map(|(name, it)| Some((name, it.exits.get(trip.family())?)));
@@ -469,6 +475,15 @@ impl Tracer<'_> {
     /// The Node sends it on under an address of its own.
     fn host_forwards(&self, node: &Node, trip: Trip) -> Routes {
         let (world, address, family) = (self.world, trip.destination.ip(), trip.family());
+        if let Some(reason) = world.unserved(address) {
+            return trip.ends(Verdict::Dropped, reason);
+        }
+        // kube-proxy masquerades only what leaves the Node.
+        if trip.proxy == Some(Proxy::Other)
+            && (world.node_at(address)).is_some_and(|it| it.name == node.name)
+        {
+            return trip.arrives("the Node itself");
+        }
         let by_gateway = (world.node_around(address))
             .is_some_and(|it| it.name == node.name || world.config.tunnel.is_some());
         let trip = match by_gateway {

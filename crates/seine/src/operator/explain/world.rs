@@ -191,6 +191,28 @@ impl World {
             .find(|it| name_of(*it) == *name)
     }
 
+    /// Why a packet for this address goes nowhere if no proxy has translated it.
+    pub fn unserved(&self, address: IpAddr) -> Option<String> {
+        let cluster_ips = || {
+            self.policies.services.iter().flat_map(|service| {
+                let listed = service.spec.iter().flat_map(|it| it.cluster_ips.iter());
+                let addresses = listed.flatten().filter_map(|it| it.parse::<IpAddr>().ok());
+                addresses.map(move |it| (it, service))
+            })
+        };
+        if let Some((_, service)) = cluster_ips().find(|(it, _)| *it == address) {
+            let name = name_of(service);
+            return Some(format!("the Service {name} has no such port and protocol"));
+        }
+        // The config's default may not be this cluster's range.
+        let range = (self.config.service_cidrs.iter()).find(|range| {
+            range.contains(&address) && cluster_ips().any(|(it, _)| range.contains(&it))
+        })?;
+        Some(format!(
+            "it is in the Service range {range}, and no Service has it"
+        ))
+    }
+
     pub fn endpoints_of(&self, service: &Name) -> Result<Vec<IpAddr>, Need> {
         self.require(Need::Endpoints(service.clone()))?;
         let endpoints = self.slices[service]

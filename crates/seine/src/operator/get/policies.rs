@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Sorted, unless_missing};
-use crate::operator::api::Among;
-use crate::operator::fleet::{OnNode, Role};
+use crate::operator::api::{Among, code_of};
+use crate::operator::fleet::{OnNode, Program, Role};
 use crate::operator::output::{Table, clean, complain, or_blank, some};
 use crate::operator::session::Session;
 use crate::operator::{Ending, Misuse, words};
@@ -237,16 +237,21 @@ pub async fn policies(session: &Session, args: Args) -> Result<Ending> {
     };
     let mut ending = Ending::Fine;
     if session.beside != Some(Role::Controller) || only_installed {
-        let installed;
-        (installed, ending) = session
-            .of_agents::<NetworkPolicy>(&Request::NetworkPolicies { pod })
-            .await?;
-        for OnNode { node, item } in installed {
+        let (agents, request) = (session.agents().await?, Request::NetworkPolicies { pod });
+        let has_objects = !all.is_empty();
+        let add = |agent: &Program, item: NetworkPolicy| {
             let new = || Policy::new(item.name.clone(), item.generation);
-            all.entry(item.name.clone())
-                .or_insert_with(new)
-                .add(node, item);
-        }
+            let policy = all.entry(item.name.clone()).or_insert_with(new);
+            policy.add(agent.node.clone(), item);
+        };
+        ending = match session.fold(&agents, &request, add).await {
+            // The controller may still say why those Nodes lag.
+            Err(error) if has_objects && !matches!(code_of(&error), Some(401 | 403)) => {
+                complain(format_args!("{error:#}"));
+                Ending::Incomplete
+            }
+            ending => ending?,
+        };
     }
     let name = args.name.or(args.source);
     all.retain(|_, it| {
@@ -257,13 +262,19 @@ pub async fn policies(session: &Session, args: Args) -> Result<Ending> {
             && args
                 .type_
                 .is_none_or(|wanted| wanted.kind() == it.name.kind)
-            && !(only_installed && it.nodes.is_empty())
     });
     ending = ending.max(add_lags(session, &mut all).await?);
+    let is_chosen = |it: &Lagging| args.pod.is_none() && globals.nodes.contains(&it.node);
+    all.retain(|_, it| !only_installed || !it.nodes.is_empty() || it.lagging.iter().any(is_chosen));
 
     let mut all = Vec::from_iter(all.into_values());
-    all.iter_mut()
-        .for_each(|it| it.rules.sort_by_key(|it| it.rule.direction));
+    for policy in &mut all {
+        policy
+            .rules
+            .sort_by_key(|it| (it.rule.direction, it.rule.isolation, it.rule.index));
+        policy.nodes.sort();
+        policy.lagging.sort_by(|a, b| a.node.cmp(&b.node));
+    }
     match args.sort_by.as_deref() {
         Some("effectivePriority") => sort_by_priority(session, &mut all).await?,
         field => sort_by_field(&mut all, field)?,

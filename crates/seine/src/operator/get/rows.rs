@@ -9,10 +9,10 @@ use seine_api::query::{
 use serde::Serialize;
 
 use super::unless_missing;
-use crate::operator::fleet::Role;
+use crate::operator::fleet::{AT_ONCE, Role};
 use crate::operator::output::{Table, or_blank, some};
 use crate::operator::session::Session;
-use crate::operator::{Ending, words};
+use crate::operator::{Ending, Misuse, words};
 
 pub async fn interfaces(session: &Session, scope: Scope) -> Result<Ending> {
     let (mut all, ending) = session
@@ -48,20 +48,19 @@ pub async fn interfaces(session: &Session, scope: Scope) -> Result<Ending> {
 
 /// A row that these Nodes have alike.
 #[derive(Serialize)]
-struct Shared {
+struct Shared<'a> {
     #[serde(flatten)]
     port: ServicePort,
-    nodes: Vec<String>,
+    nodes: Vec<&'a str>,
 }
 
 pub async fn services(session: &Session, scope: Scope) -> Result<Ending> {
     let request = Request::Services {
         scope: scope.clone(),
     };
-    let (ports, ending) = session.of_agents::<ServicePort>(&request).await?;
+    let agents = session.agents().await?;
     let mut variants = BTreeMap::<_, Vec<Shared>>::new();
-    for it in ports {
-        let (port, node) = (it.item, it.node);
+    let mut merge = |node, port: ServicePort| {
         let key = (
             port.service.clone(),
             port.exposure,
@@ -76,6 +75,13 @@ pub async fn services(session: &Session, scope: Scope) -> Result<Ending> {
                 nodes: vec![node],
             }),
         }
+    };
+    let ending = session
+        .fold(&agents, &request, |agent, port| merge(&*agent.node, port))
+        .await?;
+    for variants in variants.values_mut() {
+        variants.iter_mut().for_each(|it| it.nodes.sort());
+        variants.sort_by_key(|it| it.nodes[0]);
     }
     let all = Vec::from_iter(variants.into_values().flatten());
     session.globals.output.list(&all, |all| {
@@ -110,6 +116,12 @@ pub async fn services(session: &Session, scope: Scope) -> Result<Ending> {
 }
 
 pub async fn connections(session: &Session, scope: Scope) -> Result<Ending> {
+    let is_whole = scope.namespace.is_none() && scope.name.is_none();
+    if is_whole && session.agents().await?.len() > AT_ONCE {
+        let message =
+            format!("there are more than {AT_ONCE} Nodes; choose with --node, -n or --pod");
+        return Err(Misuse(message).into());
+    }
     let (mut all, ending) = session
         .of_agents::<Connection>(&Request::Connections { scope })
         .await?;

@@ -9,7 +9,7 @@ use seine_policy::{Defect, GroupStanding, Index, Problem};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::inventory::{AGENT_FILE, CONTROLLER_FILE, Inventory, group, name, text};
+use super::inventory::{AGENT_FILE, CNI_FILE, CONTROLLER_FILE, Inventory, group, name, text};
 use crate::operator::check::{Outcome, cluster};
 use crate::operator::manifests::title;
 use crate::operator::output::some;
@@ -60,10 +60,15 @@ const DIAGNOSTICS: [(&str, &str); 4] = [
 
 /// With those of a workload's Pods.
 pub fn annotations_of(object: &Value) -> impl Iterator<Item = (&str, &str)> {
-    let places = [&object["metadata"], &object["spec"]["template"]["metadata"]];
+    let spec = &object["spec"];
+    let places = [
+        object,
+        &spec["template"],
+        &spec["jobTemplate"]["spec"]["template"],
+    ];
     let maps = places
         .into_iter()
-        .filter_map(|it| it["annotations"].as_object());
+        .filter_map(|it| it["metadata"]["annotations"].as_object());
     maps.flatten()
         .map(|(key, value)| (key.as_str(), text(value)))
 }
@@ -114,14 +119,37 @@ impl Findings {
             inventory.agent_config.as_deref(),
             AgentConfig::parse,
         );
-        self.config(
+        let controller = self.config(
             CONTROLLER_FILE,
             inventory.controller_config.as_deref(),
             ControllerConfig::parse,
         );
+        if agent.as_ref().is_some_and(|it| it.kubeconfig.is_some())
+            || controller.is_some_and(|it| it.kubeconfig.is_some())
+        {
+            self.differs(
+                "clientConnection.kubeconfig",
+                "the chart has no value for it: Seine's Pods use their ServiceAccounts, with kubeAPIServerOverride if you set that",
+            );
+        }
         for notice in agent.iter().flat_map(|it| &it.notices) {
             self.differs(AGENT_FILE, notice.to_string());
         }
+        match &inventory.chain {
+            Some(Ok(chain)) => {
+                let is_known =
+                    |it: &&String| ["antrea", "portmap", "bandwidth"].contains(&it.as_str());
+                for plugin in chain.iter().filter(|it| !is_known(it)) {
+                    self.blocks(CNI_FILE, format!("it chains {plugin:?}, and Seine's config does not: write one of your own, as docs/cni.md says"));
+                }
+            }
+            Some(Err(error)) => self.differs(
+                CNI_FILE,
+                format!("it cannot be read, so its plugins were not checked: {error}"),
+            ),
+            None => {}
+        }
+        self.differs("During the move", "Antrea's agents get no policy or Egress for a new Pod, so the steps cordon their Nodes. Start nothing there that passes a cordon, such as a new DaemonSet");
         if agent.as_ref().is_none_or(|it| it.tunnel.is_some()) {
             self.differs("During the move", "a Pod on a Node that has moved cannot reach one on a Node that has not, as the two tunnels differ");
         }

@@ -1,10 +1,12 @@
 //! All that bears on a move from Antrea, read from a cluster or from files.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
+use k8s_openapi::api::batch::v1::CronJob;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, Pod, Service};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::ApiResource;
@@ -16,16 +18,20 @@ use crate::operator::{manifests, progress};
 
 pub const AGENT_FILE: &str = "antrea-agent.conf";
 pub const CONTROLLER_FILE: &str = "antrea-controller.conf";
+pub const CNI_FILE: &str = "antrea-cni.conflist";
 
 #[derive(Default)]
 pub struct Inventory {
     pub objects: Vec<Value>,
     pub agent_config: Option<Vec<u8>>,
     pub controller_config: Option<Vec<u8>>,
+    /// The types of the plugins in Antrea's CNI config, if that was found.
+    pub chain: Option<Result<Vec<String>, String>>,
     /// The CRDs whose objects could not be listed, each with why.
     pub unlisted: Vec<(String, String)>,
     /// Whether an object that is not here does not exist.
     pub is_whole: bool,
+    given_namespace: Option<String>,
 }
 
 pub fn text(value: &Value) -> &str {
@@ -68,6 +74,11 @@ impl Inventory {
             } else {
                 &mut this.agent_config
             };
+            ensure!(
+                config.is_none(),
+                "{} is the second config of its program; give one at a time",
+                path.display()
+            );
             *config = Some(fs::read(&path).with_context(|| path.display().to_string())?);
         }
         for object in &mut this.objects {
@@ -79,7 +90,7 @@ impl Inventory {
                 object["metadata"]["namespace"] = "default".into();
             }
         }
-        this.find_configs();
+        this.find_configs()?;
         let is_empty = this.objects.is_empty()
             && this.agent_config.is_none()
             && this.controller_config.is_none();
@@ -87,11 +98,12 @@ impl Inventory {
         Ok(this)
     }
 
-    pub async fn of_cluster(api: &Api) -> Result<Self> {
+    pub async fn of_cluster(api: &Api, namespace: Option<&str>) -> Result<Self> {
         let progress = progress::waiting("Reading the cluster");
         let (mut this, all) = (
             Self {
                 is_whole: true,
+                given_namespace: namespace.map(str::to_owned),
                 ..Self::default()
             },
             Among::default(),
@@ -136,6 +148,10 @@ impl Inventory {
             resource::<Namespace>(),
             resource::<Service>(),
             resource::<Pod>(),
+            // They may have no Pod just now.
+            resource::<Deployment>(),
+            resource::<StatefulSet>(),
+            resource::<CronJob>(),
         ] {
             progress.set_message(format!("Reading {}", resource.plural));
             let mut add = |object: Value| {
@@ -152,7 +168,7 @@ impl Inventory {
             )
             .await?;
         this.objects.extend(maps);
-        this.find_configs();
+        this.find_configs()?;
         let has_antrea = this.agent_config.is_some()
             || this.of_kind("CustomResourceDefinition").next().is_some();
         ensure!(
@@ -162,14 +178,25 @@ impl Inventory {
         Ok(this)
     }
 
-    fn find_configs(&mut self) {
+    fn find_configs(&mut self) -> Result<()> {
         let find = |file: &str| {
-            let mut maps = self.of_kind("ConfigMap");
-            maps.find_map(|it| it["data"][file].as_str().map(|it| it.as_bytes().to_vec()))
+            let maps = self.of_kind("ConfigMap");
+            let mut found = BTreeSet::from_iter(maps.filter_map(|it| it["data"][file].as_str()));
+            ensure!(
+                found.len() < 2,
+                "two ConfigMaps have different {file}; give one at a time"
+            );
+            Ok(found.pop_first().map(|it| it.as_bytes().to_vec()))
         };
-        let (agent, controller) = (find(AGENT_FILE), find(CONTROLLER_FILE));
+        let (agent, controller) = (find(AGENT_FILE)?, find(CONTROLLER_FILE)?);
+        self.chain = find(CNI_FILE)?.map(|bytes| {
+            let list: Value = serde_json::from_slice(&bytes).map_err(|it| it.to_string())?;
+            let plugins = list["plugins"].as_array().into_iter().flatten();
+            Ok(plugins.map(|it| text(&it["type"]).to_owned()).collect())
+        });
         self.agent_config = self.agent_config.take().or(agent);
         self.controller_config = self.controller_config.take().or(controller);
+        Ok(())
     }
 
     pub fn of_kind<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Value> {
@@ -185,20 +212,27 @@ impl Inventory {
         })
     }
 
-    /// One in kube-system comes first, since any tenant can use the name.
-    pub fn agents(&self) -> Option<&Value> {
-        let named = self
-            .of_kind("DaemonSet")
-            .filter(|it| name(it) == "antrea-agent");
-        named.min_by_key(|it| it["metadata"]["namespace"] != "kube-system")
+    fn named_as_agents(&self) -> impl Iterator<Item = &Value> {
+        (self.of_kind("DaemonSet")).filter(|it| name(it) == "antrea-agent")
     }
 
-    /// The one that Antrea is installed in.
+    pub fn agents(&self) -> Option<&Value> {
+        self.named_as_agents().find(|it| {
+            let namespace = it["metadata"]["namespace"].as_str();
+            namespace.is_none_or(|it| it == self.namespace())
+        })
+    }
+
+    /// The one that Antrea is installed in. Any tenant can name a DaemonSet as Antrea does, so in a
+    /// cluster it is the one that an APIService leads to.
     pub fn namespace(&self) -> &str {
-        let own = self
-            .agents()
-            .and_then(|it| it["metadata"]["namespace"].as_str());
-        own.unwrap_or("kube-system")
+        let apis = self.of_kind("APIService").map(|it| &it["spec"]);
+        let mut antreas = apis.filter(|it| is_antreas(text(&it["group"])));
+        let mut in_files = self.named_as_agents().filter(|_| !self.is_whole);
+        (self.given_namespace.as_deref())
+            .or_else(|| antreas.find_map(|it| it["service"]["namespace"].as_str()))
+            .or_else(|| in_files.find_map(|it| it["metadata"]["namespace"].as_str()))
+            .unwrap_or("kube-system")
     }
 
     fn config_map(&self) -> &str {

@@ -6,7 +6,8 @@ mod steps;
 mod values;
 
 use std::fmt::Write;
-use std::fs;
+use std::fs::File;
+use std::io::Write as _;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -41,19 +42,22 @@ struct Plan {
 
 pub async fn run(session: &Session, args: Args) -> Result<Ending> {
     let inventory = match args.filename.is_empty() {
-        true => Inventory::of_cluster(session.api().await?).await?,
+        true => Inventory::of_cluster(session.api().await?, session.globals.namespace()).await?,
         false => Inventory::of_files(&args.filename)?,
     };
     if let Some(path) = &args.values {
         let values = yaml(&values::of(&inventory)?)?;
-        fs::write(path, values).with_context(|| format!("cannot write {}", path.display()))?;
+        let written = File::create_new(path).and_then(|mut it| it.write_all(values.as_bytes()));
+        written.with_context(|| {
+            format!("cannot write {}, which must be a new file", path.display())
+        })?;
     }
     let findings = findings::of(&inventory);
     let plan = Plan {
         ready: findings.iter().all(|it| it.severity != Severity::Blocks),
         objects: inventory.user_objects().count(),
         findings,
-        steps: steps::of(&inventory),
+        steps: steps::of(&inventory, &session.globals),
     };
     session.globals.output.show(&plan, text)?;
     Ok(Ending::bad_if(!plan.ready))

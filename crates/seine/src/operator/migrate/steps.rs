@@ -5,6 +5,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::inventory::{Inventory, is_antreas, name, text};
+use crate::operator::Globals;
 
 /// On the Nodes that have moved.
 pub const LABEL: &str = "seine.internal/migrated";
@@ -72,9 +73,20 @@ fn registrations(inventory: &Inventory) -> Vec<String> {
     found
 }
 
-pub fn of(inventory: &Inventory) -> Vec<Step> {
+/// With the flags that lead it to the cluster that was read, and not to the current one.
+fn program(name: &str, context_flag: &str, globals: &Globals) -> String {
+    let file = (globals.kubeconfig.iter()).map(|it| {
+        let path = std::path::absolute(it).unwrap_or_else(|_| it.clone());
+        format!(" --kubeconfig={}", word(&path.to_string_lossy()))
+    });
+    let context = (globals.context.iter()).map(|it| format!(" {context_flag}={}", word(it)));
+    name.to_owned() + &String::from_iter(file.chain(context))
+}
+
+pub fn of(inventory: &Inventory, globals: &Globals) -> Vec<Step> {
     let namespace = word(inventory.namespace());
-    let kubectl = format!("kubectl -n {namespace}");
+    let [kubectl, seine] = ["kubectl", "seine"].map(|it| program(it, "--context", globals));
+    let helm = program("helm", "--kube-context", globals);
     let kinds = Kind::ALL
         .map(Kind::resource)
         .map(|it| format!("{}.{}", it.plural, it.group));
@@ -86,37 +98,39 @@ pub fn of(inventory: &Inventory) -> Vec<Step> {
         "updateStrategy": {"type": "OnDelete", "rollingUpdate": null},
         "template": {"spec": {"affinity": affinity}},
     }});
-    let helm = |verb| format!("helm {verb} seine ./chart -n {namespace} -f {VALUES}");
+    let helm = |verb| format!("{helm} {verb} seine ./chart -n {namespace} -f {VALUES}");
     let selector = word(&format!(
         "agent.nodeSelector.{}=true",
         LABEL.replace('.', r"\.")
     ));
     let on_node = r#"--field-selector "spec.nodeName=$NODE""#;
-    let boot = r#"$(kubectl get node "$NODE" -o jsonpath='{.status.nodeInfo.bootID}')"#;
-    let delete = |it: String| format!("kubectl delete --ignore-not-found {}", word(&it));
+    let boot =
+        format!(r#"$({kubectl} get node "$NODE" -o jsonpath='{{.status.nodeInfo.bootID}}')"#);
+    let delete = |it: String| format!("{kubectl} delete --ignore-not-found {}", word(&it));
     vec![
         step(
             "Save your objects, and turn Antrea's config into Helm values. Add your agentImage to that file.",
             [
-                format!("kubectl get -A -o yaml {} > antrea-objects.yaml", kinds.join(",")),
-                format!("seine migrate --values {VALUES} > migration.txt || [ $? = 1 ]"),
+                format!("{kubectl} get -A -o yaml {} > antrea-objects.yaml", kinds.join(",")),
+                format!("{seine} migrate -n {namespace} --values {VALUES} > migration.txt || [ $? = 1 ]"),
             ],
         ),
         step(
             "Keep Antrea's agents off the Nodes that you will label. This restarts none.",
-            [format!("{kubectl} patch daemonset antrea-agent --type merge -p {}", word(&patch.to_string()))],
+            [format!("{kubectl} -n {namespace} patch daemonset antrea-agent --type merge -p {}", word(&patch.to_string()))],
         ),
         step(
-            "Remove Antrea's webhooks, APIServices and controller. Its agents keep the policies that they have, and get no more.",
-            (registrations(inventory).into_iter().map(delete))
-                .chain([format!("{kubectl} delete --ignore-not-found --cascade=foreground deployment/antrea-controller")]),
+            "Cordon Antrea's Nodes, where no new Pod will get its policies. Then remove its webhooks, APIServices and controller.",
+            [format!("{kubectl} cordon -l '!{LABEL}'")].into_iter()
+                .chain(registrations(inventory).into_iter().map(delete))
+                .chain([format!("{kubectl} -n {namespace} delete --ignore-not-found --cascade=foreground deployment/antrea-controller")]),
         ),
         step(
             "Update the CRDs in place, and install Seine with no agent yet.",
             [
-                "kubectl apply --server-side --force-conflicts -f chart/crds".to_owned(),
-                format!("{} --set-string {selector}", helm("install")),
-                format!("{kubectl} rollout status deployment/seine-controller"),
+                format!("{kubectl} apply --server-side --force-conflicts -f chart/crds"),
+                format!(r#"{} --set-string {selector} --set-json 'controller.tolerations=[{{"operator":"Exists"}}]'"#, helm("install")),
+                format!("{kubectl} -n {namespace} rollout status deployment/seine-controller"),
             ],
         ),
         Step {
@@ -124,25 +138,25 @@ pub fn of(inventory: &Inventory) -> Vec<Step> {
             ..step(
                 "Move each Node in turn, with NODE set to its name. The reboot clears Antrea's links, flows and rules.",
                 [
-                    r#"kubectl drain "$NODE" --ignore-daemonsets --delete-emptydir-data"#.to_owned(),
-                    format!(r#"kubectl label --overwrite node "$NODE" {LABEL}=true"#),
-                    format!("{kubectl} delete pod -l component=antrea-agent {on_node} --ignore-not-found"),
+                    format!(r#"{kubectl} drain "$NODE" --ignore-daemonsets --delete-emptydir-data"#),
+                    format!(r#"{kubectl} label --overwrite node "$NODE" {LABEL}=true"#),
+                    format!("{kubectl} -n {namespace} delete pod -l component=antrea-agent {on_node} --ignore-not-found"),
                     format!("BOOT={boot}"),
                     r#"ssh "$NODE" 'sudo rm -f /etc/cni/net.d/10-antrea.conflist && sudo reboot'"#.to_owned(),
                     format!(r#"while [ "{boot}" = "$BOOT" ]; do sleep 5; done"#),
-                    r#"until seine check installation --node "$NODE" --run intranode; do sleep 5; done"#.to_owned(),
-                    r#"kubectl uncordon "$NODE""#.to_owned(),
+                    format!(r#"until {seine} check installation --node "$NODE" --run intranode; do sleep 5; done"#),
+                    format!(r#"{kubectl} uncordon "$NODE""#),
                 ],
             )
         },
         step(
             "Remove what is left of Antrea's workloads. Never `kubectl delete -f antrea.yml`: that deletes the CRDs, and every object with them.",
             [
-                format!("{kubectl} delete --ignore-not-found daemonset/antrea-agent service/antrea"),
+                format!("{kubectl} -n {namespace} delete --ignore-not-found daemonset/antrea-agent service/antrea"),
                 helm("upgrade"),
-                format!("{kubectl} rollout status daemonset/seine-agent"),
-                format!("kubectl label nodes --all {LABEL}-"),
-                "seine check installation".to_owned(),
+                format!("{kubectl} -n {namespace} rollout status daemonset/seine-agent"),
+                format!("{kubectl} label nodes --all {LABEL}-"),
+                format!("{seine} check installation"),
             ],
         ),
     ]

@@ -1,7 +1,7 @@
 //! Antrea's two config files, as values for Seine's chart.
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::inventory::{AGENT_FILE, CONTROLLER_FILE, Inventory};
 use crate::operator::manifests::documents;
@@ -90,6 +90,11 @@ pub fn of(inventory: &Inventory) -> Result<Value> {
             Map::from_iter(gates.cloned().flatten()).into(),
         ),
     ]);
+    if let Some(Ok(chain)) = &inventory.chain
+        && !chain.iter().any(|it| it == "portmap")
+    {
+        values.insert("cni".to_owned(), json!({"plugins": {"portmap": false}}));
+    }
     if inventory.is_whole && inventory.of_kind("Node").count() == 1 {
         values["controller"]["replicas"] = 1.into();
     }
