@@ -1,5 +1,7 @@
 //! The `seine` command where there is no cluster.
 
+#![cfg(test)]
+
 use std::fs;
 use std::path::Path;
 use std::process::Command;

@@ -221,7 +221,12 @@ fn run(cluster: &Cluster, folder: &Path, step: &Value, node: Option<Node>) -> Re
     let commands: Vec<String> = serde_json::from_value(step["commands"].clone())?;
     let mut shell = Command::new("timeout");
     shell
-        .args(["300", "sh", "-ec", &commands.join("\n")])
+        .args([
+            "300",
+            "sh",
+            "-ec",
+            &format!("exec >&2\n{}", commands.join("\n")),
+        ])
         .current_dir(folder);
     shell
         .env("KUBECONFIG", cluster.lab.kubeconfig())

@@ -412,7 +412,16 @@ pub async fn run(session: &Session, args: Args) -> Result<Vec<Check>> {
         "this command makes Pods, so run it with a kubeconfig"
     );
     let (api, config) = (session.api().await?, session.agent_config().await?);
-    let status = status::gather(session).await?;
+    let mut status = status::gather(session).await?;
+    if is_wanted("status") && !status.healthy {
+        // Just after a rollout, agents are still finding the new leader.
+        let settled = within(args.network_policy_delay, async || {
+            let now = status::gather(session).await?;
+            ensure!(now.healthy, "it has problems");
+            Ok(now)
+        });
+        status = settled.await.unwrap_or(status);
+    }
     let mut checks = Vec::from_iter(is_wanted("status").then(|| {
         Check::of(
             "status",

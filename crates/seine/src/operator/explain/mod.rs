@@ -144,11 +144,13 @@ impl End {
     }
 }
 
+/// Without one it is an echo request.
+type Dialled = Option<(Port, Protocol)>;
+
 struct Question<'a> {
     source: End,
     destination: End,
-    /// Without one it is an echo request.
-    port: Option<(Port, Protocol)>,
+    port: Dialled,
     args: &'a Args,
     /// Where an outside client's packets come in, if the address does not say.
     entry: Option<&'a String>,
@@ -264,7 +266,7 @@ impl Question<'_> {
     }
 }
 
-fn parse(args: &Args, home: &str) -> Result<(Target, Target, Option<(Port, Protocol)>), String> {
+fn parse(args: &Args, home: &str) -> Result<(Target, Target, Dialled), String> {
     let source = Target::parse(&args.source, home)?;
     let Destination {
         target,

@@ -155,6 +155,7 @@ pub fn of(inventory: &Inventory, globals: &Globals) -> Vec<Step> {
                 format!("{kubectl} -n {namespace} delete --ignore-not-found daemonset/antrea-agent service/antrea"),
                 helm("upgrade"),
                 format!("{kubectl} -n {namespace} rollout status daemonset/seine-agent"),
+                format!("{kubectl} -n {namespace} rollout status deployment/seine-controller"),
                 format!("{kubectl} label nodes --all {LABEL}-"),
                 format!("{seine} check installation"),
             ],

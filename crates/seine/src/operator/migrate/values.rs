@@ -87,7 +87,7 @@ pub fn of(inventory: &Inventory) -> Result<Value> {
         ),
         (
             "featureGates".to_owned(),
-            Map::from_iter(gates.cloned().flatten()).into(),
+            Map::from_iter(gates.flat_map(Map::clone)).into(),
         ),
     ]);
     if let Some(Ok(chain)) = &inventory.chain
