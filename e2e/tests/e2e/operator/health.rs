@@ -168,6 +168,8 @@ fn a_silent_agent_shows_in_status_and_in_the_policy_that_it_lacks(cluster: &Clus
 }
 
 fn the_log_level_is_set_on_one_node_while_it_runs(cluster: &Cluster) -> Result<()> {
+    // A Pod's status lags behind an earlier test's kill.
+    eventually("all to be well", || cluster.seine("status")?.ends(0))?;
     cluster
         .seine(&format!("log-level 4 --node {HOME} --component agent"))?
         .ends(0)?;
