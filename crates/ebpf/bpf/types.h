@@ -1,8 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0 OR BSD-2-Clause */
 /* The layout of every map. The agent's Rust types are generated from these.
  *
- * Maps are pinned and outlive the agent: a change to one needs a new FORMAT in pins.rs, and a
- * migration. Padding is explicit and zero, because keys are compared as bytes.
+ * Maps are pinned and outlive the agent, which converts another release's by the names of their
+ * fields: docs/ebpf.md says what may change. Padding is explicit and named `zero`, and is zero,
+ * because keys are compared as bytes.
  */
 #pragma once
 

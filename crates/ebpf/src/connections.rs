@@ -1,15 +1,14 @@
-//! The agent's part in the connection table: reading it, sweeping it, and moving it when resized.
+//! The agent's part in the connection table: reading it, sweeping it, and moving it to a new map.
 
 use std::collections::HashMap;
 use std::time::Duration;
-use std::vec;
 
 use nix::time::{ClockId, clock_gettime};
 use seine_datapath::{Connection, ConnectionState, Ends, TableUse};
 
 use crate::Error;
 use crate::map::Map;
-use crate::pins::Retiring;
+use crate::pins::{Former, Retiring};
 use crate::programs::Programs;
 use crate::skeleton::{SwitchMaps, types};
 
@@ -41,7 +40,7 @@ impl Connections {
     pub fn list(&self) -> Result<Vec<Connection>, Error> {
         // The programs' clock. It fails only for a clock that the kernel lacks.
         let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).map_or(Duration::ZERO, Into::into);
-        Ok(live(&self.slots)?
+        Ok((self.slots.entries_where(is_live)?)
             .filter(|(_, slot)| slot.revoked == 0)
             .map(|(_, slot)| describe(slot, now))
             .collect())
@@ -68,7 +67,7 @@ impl Connections {
     ) -> Result<(), Error> {
         let mut lost = 0;
         for (table, old) in retiring_tables(retiring)?.iter().enumerate() {
-            for (slot, connection) in live(old)? {
+            for (slot, connection) in old.entries_where(is_live)? {
                 let state = state_of(&connection);
                 let current = (connection.version, state);
                 if copied.0.insert((table, slot), current) != Some(current) {
@@ -91,16 +90,16 @@ impl Connections {
 #[derive(Default)]
 pub struct Copied(HashMap<(usize, u32), (u32, ConnectionState)>);
 
-fn retiring_tables(retiring: &Retiring) -> Result<Vec<Slots>, Error> {
+fn retiring_tables(retiring: &Retiring) -> Result<Vec<Former>, Error> {
     retiring.named("connections")
 }
 
-fn live(slots: &Slots) -> Result<vec::IntoIter<(u32, types::connection)>, Error> {
+fn is_live(_: &u32, slot: &types::connection) -> bool {
     let (mask, live) = (
         types::slot_phase::SLOT_PHASE_MASK.0,
         types::slot_phase::SLOT_LIVE.0,
     );
-    slots.entries_where(|_, slot| slot.version & mask == live)
+    slot.version & mask == live
 }
 
 fn state_of(connection: &types::connection) -> ConnectionState {

@@ -1,129 +1,246 @@
-//! Holds the types in the maps to the layout of their format, which pinned maps on Nodes have.
+//! Where each field of a map's keys and values lies, read from the map's own type information.
+//!
+//! So an agent can take over the maps of any other release, older or newer, field by field.
 
-use std::fmt::Write;
-use std::mem::offset_of;
+use std::ffi::CStr;
+use std::hash::{Hash, Hasher};
+use std::ops::Range;
+use std::{io, slice};
 
-use crate::pins::FORMAT;
-use crate::skeleton::types;
+use libbpf_rs::libbpf_sys::{self as sys, btf, btf_array, btf_member};
+use libbpf_rs::{AsRawLibbpf, MapCore, MapHandle, OpenMap, OpenObject};
 
-/// A line for each struct: its size, then each field's offset and size.
-macro_rules! describe_structs {
-    ($($name:ident { $($field:ident),* })*) => {{
-        let mut text = String::new();
-        $(
-            let types::$name { $($field),* } = types::$name::default();
-            write!(text, "{} {}:", stringify!($name), size_of::<types::$name>()).unwrap();
-            $(
-                let (offset, size) = (offset_of!(types::$name, $field), size_of_val(&$field));
-                write!(text, " {} {offset}+{size}", stringify!($field)).unwrap();
-            )*
-            text.push('\n');
-        )*
-        text
-    }};
+use crate::Error;
+use crate::map::error;
+
+/// The name of explicit padding.
+const PADDING: &str = "zero";
+
+/// An integer, or an array of them.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Field {
+    /// Such as `side.1.flow.sport`. Empty if the field is the whole.
+    pub path: String,
+    pub bytes: Range<usize>,
 }
 
-macro_rules! describe_enum {
-    ($name:ident { $($value:ident),* }) => {
-        [$(format!("{} {}\n", stringify!($value), types::$name::$value.0)),*].concat()
-    };
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Record {
+    pub size: usize,
+    pub fields: Vec<Field>,
 }
 
-#[test]
-fn the_layout_changes_only_with_a_new_format() {
-    let structs = describe_structs! {
-        addr { word }
-        flow { src, dst, sport, dport, link, protocol, icmp_type, icmp_code, icmp_reply }
-        hop { flow, node, mac, unjudged, zero }
-        side { flow, epoch, sent, acked, asked, fin, mac, seen, finished }
-        connection {
-            version, opened, expires, traits, established, closed, revoked, traffic, node, side, rules
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    pub key: Record,
+    pub value: Record,
+}
+
+impl Layout {
+    pub fn of_open(object: &OpenObject, map: &OpenMap<'_>) -> Self {
+        let raw = map.as_libbpf_object().as_ptr();
+        // SAFETY: both are borrowed, and the object owns the types, which may be null.
+        let (types, key, value) = unsafe {
+            (
+                sys::bpf_object__btf(object.as_libbpf_object().as_ptr()),
+                sys::bpf_map__btf_key_type_id(raw),
+                sys::bpf_map__btf_value_type_id(raw),
+            )
+        };
+        let types = Types(types);
+        Self {
+            key: types.record(key, map.key_size()),
+            value: types.record(value, map.value_size()),
         }
-        node_settings {
-            epoch, gateway_ifindex, tunnel_ifindex, tunnel_checksum, mtu,
-            moving_connections, gateway, transport, turnaround, kube_proxy_range, kube_proxy_mask
+    }
+
+    pub fn of_pinned(map: &MapHandle) -> Result<Self, Error> {
+        let info = map.info().map_err(|source| error(map, source))?.info;
+        let types = Types(match info.btf_id {
+            0 => std::ptr::null_mut(),
+            // SAFETY: it takes any number.
+            id => unsafe { sys::btf__load_from_kernel_by_id(id) },
+        });
+        if info.btf_id != 0 && types.0.is_null() {
+            return Err(error(map, io::Error::last_os_error().into()));
         }
-        fast_path { ifindex, kind, port, zero }
-        pod { ifindex, mac, zero }
-        prefix { length, addr }
-        egress_settings { mode, pod_range, pod_mask }
-        exit_key { length, mac, ipv6, zero }
-        block { length, ipv6, addr }
-        egress_ip { mark }
-        frontend { addr, port, protocol, zero }
-        alias_key { length, frontend }
-        service {
-            revision, endpoints, local_endpoints, sources, affinity_seconds, traits, cluster_ip
+        let layout = Self {
+            key: types.record(info.btf_key_type_id, info.key_size),
+            value: types.record(info.btf_value_type_id, info.value_size),
+        };
+        // SAFETY: nothing borrows from the types any more, and null is allowed.
+        unsafe { sys::btf__free(types.0) };
+        Ok(layout)
+    }
+
+    /// Whether a map with one can stand in for a map with the other.
+    pub fn matches(&self, other: &Self) -> bool {
+        let same = |a: &Record, b: &Record| {
+            a.size == b.size && (a.fields == b.fields || a.fields.is_empty() || b.fields.is_empty())
+        };
+        same(&self.key, &other.key) && same(&self.value, &other.value)
+    }
+
+    /// The same for every run of one build.
+    pub fn digest(&self) -> u64 {
+        let mut hasher = std::hash::DefaultHasher::new();
+        self.hash(&mut hasher);
+        hasher.finish()
+    }
+}
+
+/// Turns the bytes of one record into those of another.
+///
+/// Fields are matched by path. A new one is zero, and one of another size keeps its first bytes,
+/// which on the little-endian machines that Seine runs on are the low ones.
+pub struct Conversion {
+    size: usize,
+    moves: Vec<(Range<usize>, usize)>,
+}
+
+impl Conversion {
+    /// `None` if the two have nothing in common.
+    pub fn between(old: &Record, new: &Record) -> Option<Self> {
+        let is_opaque = old.fields.is_empty() || new.fields.is_empty();
+        let moves = match is_opaque {
+            true => Vec::from_iter((old.size == new.size).then_some((0..new.size, 0))),
+            false => Vec::from_iter(new.fields.iter().filter_map(|to| {
+                let from = &old.fields.iter().find(|it| it.path == to.path)?.bytes;
+                let length = from.len().min(to.bytes.len());
+                Some((from.start..from.start + length, to.bytes.start))
+            })),
+        };
+        let size = new.size;
+        (!moves.is_empty()).then_some(Self { size, moves })
+    }
+
+    pub fn apply(&self, old: &[u8]) -> Vec<u8> {
+        let mut new = vec![0; self.size];
+        for (from, to) in &self.moves {
+            new[*to..to + from.len()].copy_from_slice(&old[from.clone()]);
         }
-        endpoint_key { frontend, revision, index }
-        endpoint { addr, port, host_bits, zero }
-        affinity_key { frontend, client }
-        affinity { used_ns, endpoint, zero }
-        datagram_key { src, dst, id, link }
-        datagram { held, expires, bytes_seen, bytes_total, hop }
-        held_fragment { ticket, next, length, bytes }
-        cursors { connection, fragment }
-        event { at_ns, rule, src, dst, sport, dport, length, subject, protocol, zero }
-        sighting {
-            at_ns, egress_rule, ingress_rule, src, dst, server, sport, dport, server_port, protocol,
-            reason, refused, zero
+        new
+    }
+}
+
+/// Null, or valid for as long as this lives.
+struct Types(*mut btf);
+
+impl Types {
+    /// It has no fields if the map was made without types.
+    fn record(&self, id: u32, size: u32) -> Record {
+        let (size, mut fields) = (size as usize, Vec::new());
+        if !self.0.is_null() && id != 0 {
+            self.flatten(id, String::new(), 0, &mut fields);
         }
-        log_budget { full_ns, lost }
-        handover { client, pass, rule }
-        policy_key { length, space, variant, port, bytes }
-        policy_entry { before, after, revision }
-        policy_state { revision }
-        port_key { length, table, protocol, port, zero }
-        verdict { rank, rule, index, action, log, zero }
-        port_entry { tiered, later, by_source }
-        rule_counts { connections, packets, bytes }
-    };
-    let phases = describe_enum! { slot_phase { SLOT_FREE, SLOT_BUSY, SLOT_LIVE, SLOT_PHASE_MASK } };
-    let reasons = describe_enum! {
-        drop_reason {
-            DROP_MALFORMED, DROP_UNSUPPORTED, DROP_NOT_UNICAST, DROP_SPOOFED_SOURCE,
-            DROP_UNKNOWN_TUNNEL_PEER, DROP_NO_ROUTE, DROP_NO_ENDPOINT, DROP_NO_CONNECTION,
-            DROP_TABLE_FULL, DROP_NO_SOURCE_PORT, DROP_ORPHAN_FRAGMENT, DROP_INTERNAL,
-            DROP_TOO_BIG, DROP_EGRESS_POLICY, DROP_INGRESS_POLICY, DROP_POLICY_MISSING,
-            DROP_NO_EGRESS_OWNER, DROP_SOURCE_NOT_ALLOWED
-        }
-    };
-    let policy = [
-        describe_enum! {
-            connection_trait {
-                TRAIT_SERVICE, TRAIT_PICKED_UP, TRAIT_FROM_NODE, TRAIT_UNJUDGED, TRAIT_COUNTED,
-                TRAIT_REPEATS_PASS, TRAIT_REPEATS_RULE
+        fields.retain(|it| it.bytes.end <= size);
+        Record { size, fields }
+    }
+
+    fn flatten(&self, id: u32, path: String, offset: usize, fields: &mut Vec<Field>) {
+        let child = |name: &str| match path.is_empty() {
+            true => name.to_owned(),
+            false => format!("{path}.{name}"),
+        };
+        match self.shape(id) {
+            Shape::Struct(members) => {
+                for member in members {
+                    let (name, offset) = (self.name(member), offset + member.offset as usize / 8);
+                    if name != PADDING {
+                        self.flatten(member.type_, child(&name), offset, fields);
+                    }
+                }
             }
-        },
-        describe_enum! {
-            rule_place { RULE_EGRESS_PASS, RULE_EGRESS, RULE_INGRESS_PASS, RULE_INGRESS }
-        },
-        describe_enum! { policy_direction { POLICY_INGRESS, POLICY_EGRESS } },
-        describe_enum! {
-            policy_space {
-                POLICY_SUBJECT, POLICY_HOST, POLICY_BLOCK, POLICY_ENDPOINT, POLICY_SERVICE,
-                POLICY_PAIR
+            Shape::Array(array) if !matches!(self.shape(array.type_), Shape::Number) => {
+                for index in 0..array.nelems as usize {
+                    let offset = offset + index * self.size(array.type_);
+                    self.flatten(array.type_, child(&index.to_string()), offset, fields);
+                }
             }
-        },
-        describe_enum! { policy_constant { POLICY_KEY_BITS, PORT_KEY_BITS, PROFILE_OPEN } },
-        describe_enum! { rule_action { RULE_DROP, RULE_REJECT, RULE_PASS, RULE_ALLOW } },
-    ]
-    .concat();
-    let egress = [
-        describe_enum! { egress_mode { EGRESS_OFF, EGRESS_STRICT, EGRESS_FALLS_BACK } },
-        describe_enum! { egress_constant { EXIT_KEY_BITS, BLOCK_KEY_BITS } },
-    ]
-    .concat();
-    let services = [
-        describe_enum! {
-            service_trait { SERVICE_DROPS, SERVICE_LOCAL, SERVICE_LOCAL_DROPS, SERVICE_RESTRICTED }
-        },
-        describe_enum! { service_constant { ALIAS_KEY_BITS } },
-    ]
-    .concat();
-    let found = format!("format {FORMAT}\n{structs}{phases}{reasons}{policy}{egress}{services}");
-    assert!(
-        found == include_str!("../tests/layout.txt"),
-        "a changed layout needs a new FORMAT, a migration and a new layout.txt:\n{found}"
-    );
+            Shape::Array(_) | Shape::Number => {
+                let bytes = offset..offset + self.size(id);
+                fields.push(Field { path, bytes });
+            }
+        }
+    }
+
+    fn shape(&self, id: u32) -> Shape<'_> {
+        // SAFETY: libbpf has validated the types. It gives null for an id that is not one, and a
+        // struct's members or an array's description follow the common header.
+        unsafe {
+            let id = sys::btf__resolve_type(self.0, id).cast_unsigned();
+            let header = sys::btf__type_by_id(self.0, id);
+            let Some(info) = header.as_ref().map(|it| it.info) else {
+                return Shape::Number;
+            };
+            let (rest, count) = (header.add(1), info as u16);
+            match info >> 24 & 0x1f {
+                sys::BTF_KIND_STRUCT => {
+                    Shape::Struct(slice::from_raw_parts(rest.cast(), count.into()))
+                }
+                sys::BTF_KIND_ARRAY => Shape::Array(&*rest.cast()),
+                _ => Shape::Number,
+            }
+        }
+    }
+
+    fn size(&self, id: u32) -> usize {
+        // SAFETY: it takes any number, and is negative if that has no size.
+        usize::try_from(unsafe { sys::btf__resolve_size(self.0, id) }).unwrap_or(0)
+    }
+
+    fn name(&self, member: &btf_member) -> String {
+        // SAFETY: it gives null, or a string within the types.
+        let name = unsafe { sys::btf__name_by_offset(self.0, member.name_off) };
+        // SAFETY: as above.
+        let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
+        name.unwrap_or_default().to_string_lossy().into_owned()
+    }
+}
+
+enum Shape<'a> {
+    Struct(&'a [btf_member]),
+    Array(&'a btf_array),
+    Number,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(fields: &[(&str, usize)]) -> Record {
+        let mut size = 0;
+        let fields = fields.iter().map(|(path, length)| {
+            size += length;
+            Field {
+                path: (*path).to_owned(),
+                bytes: size - length..size,
+            }
+        });
+        let fields = fields.collect();
+        Record { size, fields }
+    }
+
+    #[test]
+    fn fields_keep_their_values_when_they_move_grow_come_and_go() {
+        let old = record(&[("a", 2), ("gone", 1), ("b", 1)]);
+        let new = record(&[("b", 2), ("come", 1), ("a", 2)]);
+        let forth = Conversion::between(&old, &new).unwrap();
+        assert_eq!(forth.apply(&[1, 2, 3, 4]), [4, 0, 0, 1, 2]);
+        let back = Conversion::between(&new, &old).unwrap();
+        assert_eq!(back.apply(&[4, 0, 9, 1, 2]), [1, 2, 0, 4]);
+    }
+
+    #[test]
+    fn records_with_nothing_in_common_are_not_converted() {
+        let opaque = |size| Record {
+            size,
+            fields: Vec::new(),
+        };
+        let named = record(&[("a", 2)]);
+        assert!(Conversion::between(&named, &record(&[("b", 2)])).is_none());
+        assert!(Conversion::between(&opaque(3), &named).is_none());
+        let same_size = Conversion::between(&opaque(2), &named).unwrap();
+        assert_eq!(same_size.apply(&[1, 2]), [1, 2]);
+    }
 }

@@ -11,7 +11,9 @@ mod events;
 mod exits;
 mod fast_path;
 #[cfg(test)]
+mod format;
 mod layout;
+mod listing;
 mod map;
 mod node;
 mod node_addresses;
@@ -45,6 +47,7 @@ use crate::connections::{Connections, Copied};
 use crate::egress::Egress;
 pub use crate::error::Error;
 use crate::exits::Exits;
+pub use crate::listing::{Entry, list_pinned};
 use crate::node::Node;
 use crate::node_addresses::NodeAddresses;
 use crate::peers::Peers;
@@ -80,18 +83,17 @@ pub struct Ebpf {
     node_addresses: NodeAddresses,
     services: Services,
     connections: Connections,
-    /// Maps of another capacity, which an earlier agent's programs use until ours replace them.
+    /// Maps of another capacity or layout, which an earlier agent's programs use until ours replace them.
     retiring: Retiring,
 }
 
 impl Ebpf {
     /// Adopts the pinned maps and loads the programs. Nothing is attached until rows are applied.
     pub fn open(options: &Options) -> Result<Self, Error> {
-        let pins = Pins::open(&options.bpffs)?;
-        let programs = Programs::load(options, &pins)?;
-        let maps = programs.maps();
+        let mut pins = Pins::open(&options.bpffs)?;
+        let programs = Programs::load(options, &mut pins)?;
+        let (maps, retiring) = (programs.maps(), pins.adopt()?);
         events::watch(maps, false)?;
-        let retiring = pins.other_than(programs.object())?;
         Ok(Self {
             node: Node::open(maps, options.tunnel_fast_path)?,
             peers: Peers::open(maps)?,

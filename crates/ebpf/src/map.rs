@@ -81,7 +81,7 @@ impl<K: Plain, V: Plain> Map<K, V> {
         Self::new(MapHandle::try_from(map).map_err(|source| error(map, source))?)
     }
 
-    pub fn new(handle: MapHandle) -> Result<Self, Error> {
+    fn new(handle: MapHandle) -> Result<Self, Error> {
         if (handle.key_size() as usize, handle.value_size() as usize)
             != (size_of::<K>(), size_of::<V>())
         {
@@ -156,54 +156,11 @@ impl<K: Plain, V: Plain> Map<K, V> {
         mut wanted: impl FnMut(&K, &V) -> bool,
     ) -> Result<vec::IntoIter<(K, V)>, Error> {
         let mut entries = Vec::new();
-        let mut position = None;
-        let mut take = |key, value| {
-            if wanted(&key, &value) {
-                entries.push((key, value));
-            }
-        };
-        while self.checked(self.read_batch(&mut position, &mut take))? {}
+        for_each_entry(&self.handle, |key, value| {
+            let entry = K::from_bytes(key).zip(V::from_bytes(value));
+            entries.extend(entry.filter(|(key, value)| wanted(key, value)));
+        })?;
         Ok(entries.into_iter())
-    }
-
-    /// Returns whether there are more. libbpf-rs's iterator cannot be used: it takes an error for
-    /// the end, and also a short batch, which a hash map gives whenever a bucket does not fit.
-    fn read_batch(
-        &self,
-        position: &mut Option<Vec<u8>>,
-        take: &mut impl FnMut(K, V),
-    ) -> libbpf_rs::Result<bool> {
-        assert!(!self.handle.map_type().is_percpu());
-        let mut keys = vec![0_u8; BATCH * size_of::<K>()];
-        let mut values = vec![0_u8; BATCH * size_of::<V>()];
-        // A hash map's position is the number of a bucket, any other's a key.
-        let mut next = vec![0_u8; size_of::<K>().max(size_of::<u32>())];
-        let mut count = BATCH as u32;
-        // SAFETY: `new` has checked the sizes of keys and values, the map has one value to a key,
-        // and so each buffer has room for what the kernel writes to it.
-        let result = unsafe {
-            libbpf_sys::bpf_map_lookup_batch(
-                self.handle.as_fd().as_raw_fd(),
-                position
-                    .as_mut()
-                    .map_or(ptr::null_mut(), |at| at.as_mut_ptr().cast()),
-                next.as_mut_ptr().cast(),
-                keys.as_mut_ptr().cast(),
-                values.as_mut_ptr().cast(),
-                &mut count,
-                ptr::null(),
-            )
-        };
-        if result != 0 && result != -libc::ENOENT {
-            return Err(libbpf_rs::Error::from_raw_os_error(-result));
-        }
-        let keys = keys.chunks(size_of::<K>()).filter_map(K::from_bytes);
-        let values = values.chunks(size_of::<V>()).filter_map(V::from_bytes);
-        for (key, value) in keys.zip(values).take(count as usize) {
-            take(key, value);
-        }
-        *position = Some(next);
-        Ok(result == 0)
     }
 
     /// Removes every entry that `keep` does not want.
@@ -217,11 +174,49 @@ impl<K: Plain, V: Plain> Map<K, V> {
     }
 }
 
-fn name(map: &impl MapCore) -> String {
+/// libbpf-rs's iterator cannot be used: it takes an error for the end, and also a short batch,
+/// which a hash map gives whenever a bucket does not fit.
+pub fn for_each_entry(map: &MapHandle, mut take: impl FnMut(&[u8], &[u8])) -> Result<(), Error> {
+    assert!(!map.map_type().is_percpu());
+    let (key_size, value_size) = (map.key_size() as usize, map.value_size() as usize);
+    let batch = BATCH.min(map.max_entries() as usize);
+    let (mut keys, mut values) = (vec![0; batch * key_size], vec![0; batch * value_size]);
+    let mut position = None::<Vec<u8>>;
+    loop {
+        // A hash map's position is the number of a bucket, any other's a key.
+        let mut next = vec![0_u8; key_size.max(size_of::<u32>())];
+        let mut count = batch as u32;
+        // SAFETY: the map has one value to a key, so each buffer has room for what the kernel writes.
+        let result = unsafe {
+            libbpf_sys::bpf_map_lookup_batch(
+                map.as_fd().as_raw_fd(),
+                position
+                    .as_mut()
+                    .map_or(ptr::null_mut(), |at| at.as_mut_ptr().cast()),
+                next.as_mut_ptr().cast(),
+                keys.as_mut_ptr().cast(),
+                values.as_mut_ptr().cast(),
+                &mut count,
+                ptr::null(),
+            )
+        };
+        if result != 0 && result != -libc::ENOENT {
+            return Err(error(map, libbpf_rs::Error::from_raw_os_error(-result)));
+        }
+        let entries = keys.chunks(key_size).zip(values.chunks(value_size));
+        (entries.take(count as usize)).for_each(|(key, value)| take(key, value));
+        if result != 0 {
+            return Ok(());
+        }
+        position = Some(next);
+    }
+}
+
+pub fn name(map: &impl MapCore) -> String {
     map.name().to_string_lossy().into_owned()
 }
 
-fn error(map: &impl MapCore, source: libbpf_rs::Error) -> Error {
+pub fn error(map: &impl MapCore, source: libbpf_rs::Error) -> Error {
     Error::Map {
         name: name(map),
         source,

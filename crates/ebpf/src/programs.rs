@@ -5,14 +5,14 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
-use libbpf_rs::{Object, PrintLevel, Program, ProgramInput, ProgramMut, TC_INGRESS, TcHook};
+use libbpf_rs::skel::{OpenSkel, SkelBuilder};
+use libbpf_rs::{PrintLevel, Program, ProgramInput, ProgramMut, TC_INGRESS, TcHook};
 use seine_datapath::{DropReason, EGRESS_VNI};
 use seine_model::wiring;
 
 use crate::map::Map;
 use crate::pins::Pins;
-use crate::skeleton::{SwitchMaps, SwitchSkel, SwitchSkelBuilder, types};
+use crate::skeleton::{OpenSwitchSkel, SwitchMaps, SwitchSkel, SwitchSkelBuilder, types};
 use crate::{Error, Options};
 
 /// The same on every link and in every version, so that attaching replaces atomically.
@@ -125,9 +125,11 @@ pub struct Programs {
 }
 
 impl Programs {
-    pub fn load(options: &Options, pins: &Pins) -> Result<Self, Error> {
+    pub fn load(options: &Options, pins: &mut Pins) -> Result<Self, Error> {
         libbpf_rs::set_print(Some((PrintLevel::Warn, log_libbpf)));
-        let skeleton = load_skeleton(options, pins).map_err(Error::Load)?;
+        let mut open = open_skeleton(options).map_err(Error::Load)?;
+        pins.place(open.open_object_mut())?;
+        let skeleton = open.load().map_err(Error::Load)?;
         Ok(Self {
             drops: Map::of(&skeleton.maps.drops)?,
             skeleton,
@@ -136,10 +138,6 @@ impl Programs {
 
     pub fn maps(&self) -> &SwitchMaps<'static> {
         &self.skeleton.maps
-    }
-
-    pub fn object(&self) -> &Object {
-        self.skeleton.object()
     }
 
     pub fn attach(&self, role: Role, link: &Link) -> Result<(), Error> {
@@ -215,7 +213,7 @@ impl Programs {
     }
 }
 
-fn load_skeleton(options: &Options, pins: &Pins) -> libbpf_rs::Result<SwitchSkel<'static>> {
+fn open_skeleton(options: &Options) -> libbpf_rs::Result<OpenSwitchSkel<'static>> {
     // Room for one pointer, which the skeleton borrows for life. The object itself is freed with it.
     let storage = Box::leak(Box::new(MaybeUninit::uninit()));
     let mut open = SwitchSkelBuilder::default().open(storage)?;
@@ -251,14 +249,7 @@ fn load_skeleton(options: &Options, pins: &Pins) -> libbpf_rs::Result<SwitchSkel
         .endpoints
         .set_max_entries(options.max_endpoints.saturating_mul(2))?;
 
-    for mut map in open.open_object_mut().maps_mut() {
-        let name = map.name().to_string_lossy();
-        // The sections of global variables, such as `switch.bss`, belong to these programs alone.
-        if !name.contains('.') {
-            map.set_pin_path(pins.path(&name, map.max_entries()))?;
-        }
-    }
-    open.load()
+    Ok(open)
 }
 
 fn run(program: &ProgramMut<'_>) -> Result<u32, Error> {

@@ -10,7 +10,7 @@ use seine_model::{DesiredState, Frontend, Outside, RowKey, Service, WhenEmpty};
 
 use crate::aliases::Aliases;
 use crate::map::{Map, Plain};
-use crate::pins::Retiring;
+use crate::pins::{Former, Retiring};
 use crate::skeleton::{SwitchMaps, types};
 use crate::{Error, Options};
 
@@ -354,13 +354,14 @@ fn list_keys(
 /// Fills a resized map before any program uses it. A capacity that is too small for what the Node
 /// serves stops the agent here, while the old programs carry on.
 fn copy<K: Plain, V: Plain>(
-    old_maps: &[Map<K, V>],
+    old_maps: &[Former],
     new: &Map<K, V>,
     budget: &Budget,
 ) -> Result<(), Error> {
     for old in old_maps {
-        budget.after(0, old.entries()?.count())?;
-        for (key, value) in old.entries()? {
+        let entries = old.entries_where(|_, _| true)?;
+        budget.after(0, entries.len())?;
+        for (key, value) in entries {
             if new.get(&key)?.is_none() {
                 new.set(&key, &value)?;
             }

@@ -15,7 +15,7 @@ use seine_model::{Family, Frontend, Kind, Outcome, Protocol, RowKey, Update, Whe
 
 use crate::{BPFFS, EBPF, sized};
 
-fn pins(node: &Node) -> BTreeSet<String> {
+pub fn pins(node: &Node) -> BTreeSet<String> {
     node.run(|| {
         let entries = fs::read_dir(format!("{BPFFS}/seine/v1")).unwrap();
         let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
@@ -110,6 +110,9 @@ fn new_capacities_keep_connections_and_services_and_leave_no_old_pin() {
         "policy_state_1",
         "rule_counts_131072",
         "services_9000",
+        "sightings_262144",
+        "watch_budget_1",
+        "watched_1",
     ];
     // This one's capacity depends on the machine.
     let mut found = pins(&bed.nodes[0]);

@@ -5,6 +5,7 @@
 mod capacity;
 mod drift;
 mod fast_path;
+mod layouts;
 mod policy_capacity;
 mod renewal;
 mod tally;
