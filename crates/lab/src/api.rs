@@ -40,7 +40,7 @@ pub fn list(lab: &Lab, path: &str) -> Result<Vec<Value>> {
 }
 
 pub fn create(lab: &Lab, path: &str, object: &Value) -> Result<()> {
-    Session::open(lab)?.call(Method::POST, path, Some(object))
+    Session::open(lab)?.create(path, object)
 }
 
 /// Keeps its connections from one request to the next.
@@ -62,6 +62,14 @@ impl Session {
 
     pub fn merge(&self, path: &str, patch: &Value) -> Result<()> {
         self.call(Method::PATCH, path, Some(patch))
+    }
+
+    pub fn create(&self, path: &str, object: &Value) -> Result<()> {
+        self.call(Method::POST, path, Some(object))
+    }
+
+    pub fn delete(&self, path: &str) -> Result<()> {
+        self.call(Method::DELETE, path, None)
     }
 
     fn call(&self, method: Method, path: &str, body: Option<&Value>) -> Result<()> {

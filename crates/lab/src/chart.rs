@@ -1,5 +1,6 @@
 //! Installing Seine's chart, which is embedded in the lab, with Helm.
 
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::Value;
@@ -55,9 +56,13 @@ fn values(lab: &Lab, extra: &[&str]) -> Vec<String> {
 }
 
 /// Writes the chart out and renders it, so that a bad value is found before anything starts.
-pub fn unpack(lab: &Lab) -> Result<()> {
-    for (name, content) in FILES {
-        files::write(lab.site.path("chart").join(name), content)?;
+pub fn unpack(lab: &Lab, other: Option<&Path>) -> Result<()> {
+    let folder = lab.site.path("chart");
+    files::remove_tree(&folder)?;
+    match other {
+        Some(other) => files::symlink(other, &folder)?,
+        None => (FILES.iter())
+            .try_for_each(|(name, content)| files::write(folder.join(name), content))?,
     }
     process::run(
         helm(lab)?
@@ -77,6 +82,14 @@ pub fn install(lab: &Lab, extra: &[&str]) -> Result<()> {
     }
     process::run(upgrade.args(values(lab, extra)), "")?;
     Ok(())
+}
+
+pub fn roll_back(lab: &Lab, revision: u32) -> Result<()> {
+    process::run(
+        helm(lab)?.args(["rollback", "seine", &revision.to_string()]),
+        "",
+    )
+    .map(drop)
 }
 
 /// The values of the installed release, defaults included.

@@ -13,7 +13,7 @@ use crate::machine::Machine;
 use crate::plan::MAX_NODES;
 use crate::site::{self, Lock, Site};
 use crate::{Controller, Error, Host, Kubectl, Namespace, Network, Node, Options, Result, Target};
-use crate::{chart, controller, files, node, process, reference, start, underlay};
+use crate::{chart, controller, files, image, node, process, reference, start, underlay};
 
 /// A handle to the running lab. Dropping it leaves the lab running.
 #[derive(Clone, Debug)]
@@ -101,6 +101,25 @@ impl Lab {
     pub fn helm_upgrade(&self, set: &[&str]) -> Result<()> {
         self.require_seine()?;
         chart::install(self, set)
+    }
+
+    /// For a lab that was started from another build. Loads this build's image on the Nodes under
+    /// `tag`, applies its CRDs, and has later upgrades use its chart.
+    pub fn prepare_upgrade(&self, tag: &str) -> Result<()> {
+        self.require_seine()?;
+        let archive = image::seine(self.options.datapath, None, Some(&format!("seine:{tag}")))?;
+        files::write(self.site.path("images/upgrade.tar"), archive)?;
+        (self.nodes().into_iter()).try_for_each(|node| node::import_images(self, node))?;
+        chart::unpack(self, None)?;
+        let crds = format!("--filename={}", self.site.path("chart/crds").display());
+        let apply = ["apply", "--server-side", "--force-conflicts", &crds];
+        self.kubectl().run(apply).map(drop)
+    }
+
+    /// The first revision is 1.
+    pub fn helm_rollback(&self, revision: u32) -> Result<()> {
+        self.require_seine()?;
+        chart::roll_back(self, revision)
     }
 
     /// Waits until every Node is Ready and has a ready agent of the current release, the

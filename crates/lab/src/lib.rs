@@ -1,4 +1,4 @@
-//! A real Kubernetes cluster on one machine, with a tour and benchmarks.
+//! A real Kubernetes cluster on one machine, with a tour, benchmarks and faults.
 //!
 //! Each host is a set of Linux namespaces on a bridge that nothing links to the machine's own
 //! network. A lab outlives the process that started it, until [`Lab::stop`]. One runs at a time,
@@ -26,6 +26,7 @@ mod chart;
 mod component;
 mod control_plane;
 mod controller;
+mod echo;
 mod egress;
 mod error;
 mod files;
@@ -49,6 +50,7 @@ mod wait;
 mod workload;
 
 pub mod bench;
+pub mod chaos;
 pub mod image;
 #[doc(hidden)]
 pub mod init;

@@ -8,9 +8,11 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand, value_parser};
-use seine_lab::{Datapath, Host, IpFamily, KubeProxy, Lab, Network, Node, Options, Target, bench};
+use seine_lab::{
+    Datapath, Host, IpFamily, KubeProxy, Lab, Network, Node, Options, Target, bench, chaos,
+};
 
 /// A real Kubernetes cluster with Seine, on one machine. Needs root, and no Docker.
 #[derive(Parser)]
@@ -70,6 +72,18 @@ enum Command {
         name: Benchmark,
         /// Print the results, with every round, as JSON
         #[arg(long, global = true)]
+        json: bool,
+    },
+    /// Do faults at random to the running lab, under churn, and check that Seine holds
+    Chaos {
+        /// It fixes the faults and the churn
+        #[arg(long, value_name = "N", default_value_t = 1)]
+        seed: u64,
+        /// How long to begin new rounds of faults
+        #[arg(long, value_name = "M", default_value = "2", value_parser = minutes)]
+        minutes: Duration,
+        /// Print the figures as JSON
+        #[arg(long)]
         json: bool,
     },
     /// Draw what `bench --json` printed as an SVG chart
@@ -151,6 +165,13 @@ enum Benchmark {
     },
 }
 
+fn minutes(text: &str) -> Result<Duration, &'static str> {
+    let time =
+        (text.parse::<f64>().ok()).and_then(|it| Duration::try_from_secs_f64(it * 60.0).ok());
+    time.filter(|it| !it.is_zero())
+        .ok_or("write a number above zero, such as 30 or 0.5")
+}
+
 fn main() -> ExitCode {
     match run(Cli::parse().command) {
         Ok(()) => ExitCode::SUCCESS,
@@ -226,6 +247,21 @@ fn run(command: Command) -> Result<()> {
                 false => report.to_string(),
             });
         }
+        Command::Chaos {
+            seed,
+            minutes,
+            json,
+        } => {
+            let report = chaos::run(&Lab::open()?, seed, minutes, &|line| eprintln!("{line}"))?;
+            say(&match json {
+                true => serde_json::to_string(&report)?,
+                false => report.to_string(),
+            });
+            ensure!(
+                report.failures.is_empty(),
+                "a check failed, with --seed {seed}"
+            );
+        }
         Command::Chart { report, output } => {
             let unreadable = || format!("could not read a report from {}", report.display());
             let json = fs::read(&report).with_context(unreadable)?;
@@ -266,6 +302,7 @@ fn up(flags: Up) -> Result<()> {
         mtu: flags.mtu,
         pod_cidr_bits: flags.pod_cidr_bits,
         binaries: None,
+        chart: None,
         keep_failed: flags.keep_failed,
     };
     let start = Instant::now();

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
+use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -9,6 +10,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::{panic, thread};
 
+use nix::ifaddrs::getifaddrs;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::Pid;
@@ -93,6 +95,19 @@ impl Namespace {
         // SAFETY: the closure makes system calls only; nix keeps short paths on the stack.
         unsafe { command.pre_exec(enter) };
         Ok(command)
+    }
+
+    /// Those of all its links.
+    pub(crate) fn addresses(&self) -> Result<Vec<IpAddr>> {
+        let entries = self.run(|| {
+            let addresses = getifaddrs()?.filter_map(|entry| {
+                let address = entry.address?;
+                let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
+                v4.or_else(|| Some(address.as_sockaddr_in6()?.ip().into()))
+            });
+            nix::Result::Ok(addresses.collect())
+        })?;
+        entries.could_not("list a namespace's addresses")
     }
 
     /// Runs `ip` commands, one a line.

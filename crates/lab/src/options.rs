@@ -26,6 +26,8 @@ pub struct Options {
     /// The folder of `seine`, `seine-cni` and `seine-lab`. By default that of the running
     /// program or, for a test, Cargo's output folder above it.
     pub binaries: Option<PathBuf>,
+    /// A chart to install in place of the lab's own, such as another release's.
+    pub chart: Option<PathBuf>,
     /// Leave a lab that failed to start in place, to look into.
     pub keep_failed: bool,
 }
@@ -42,6 +44,7 @@ impl Default for Options {
             mtu: 1500,
             pod_cidr_bits: 24,
             binaries: None,
+            chart: None,
             keep_failed: false,
         }
     }

@@ -60,7 +60,7 @@ fn bring_up(lab: &Lab, progress: Progress) -> Result<()> {
     let seine = lab.options.network == Network::Seine;
     let nodes: Vec<_> = (1..=lab.options.nodes).map(Node).collect();
     if seine {
-        chart::unpack(lab)?;
+        chart::unpack(lab, lab.options.chart.as_deref())?;
     }
     Authority::create(lab.site)?;
     underlay::create(lab)?;

@@ -121,6 +121,8 @@ fn the_commands_work_outside_the_checkout() -> Outcome {
         "{tour}"
     );
     streams_and_exit_status_pass_through(&lab)?;
+    let chaos = lab.run(&["chaos", "--seed=1", "--minutes=0.7"])?;
+    assert!(chaos.contains("Every check held"), "{chaos}");
 
     let kubeconfig = fs::read_to_string(lab.run(&["kubeconfig"])?.trim())?;
     assert!(kubeconfig.contains("https://127.0.0.1:"), "{kubeconfig}");

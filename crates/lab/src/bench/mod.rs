@@ -13,7 +13,7 @@ mod probe;
 mod report;
 mod series;
 pub mod services;
-mod usage;
+pub(crate) mod usage;
 mod writer;
 
 pub use report::Report;

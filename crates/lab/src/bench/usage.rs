@@ -1,11 +1,13 @@
 //! The memory and CPU time of a process, and of the machine, from `/proc`.
 
 use std::collections::BTreeMap;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
+use socket2::{Socket, Type};
 
 use crate::error::Context;
 use crate::{Error, Result, files};
@@ -23,6 +25,48 @@ impl Process {
 
     pub fn peak_resident_bytes(&self) -> Result<u64> {
         self.memory("VmHWM:")
+    }
+
+    /// Without the pages of its program, which the kernel reads in and drops as it likes.
+    pub fn private_bytes(&self) -> Result<u64> {
+        self.memory("RssAnon:")
+    }
+
+    pub fn descriptors(&self) -> Result<Vec<RawFd>> {
+        let entries = fs::read_dir(format!("/proc/{}/fd", self.0));
+        let entries = entries.could_not("list a process's files")?.flatten();
+        Ok(Vec::from_iter(
+            entries.filter_map(|it| it.file_name().to_str()?.parse().ok()),
+        ))
+    }
+
+    /// Its sockets that have a port and no peer. One that is only bound is in no list of the kernel's.
+    pub fn served_ports(&self) -> Result<Vec<String>> {
+        // SAFETY: each of the two calls gives a new descriptor, or -1.
+        let own = |result: libc::c_long| {
+            (result >= 0).then(|| unsafe { OwnedFd::from_raw_fd(result as RawFd) })
+        };
+        // SAFETY: it takes numbers only.
+        let process = own(unsafe { libc::syscall(libc::SYS_pidfd_open, self.0.as_raw(), 0) });
+        let process =
+            process.ok_or_else(|| Error::Failed(format!("process {} has ended", self.0)))?;
+        let port = |number: RawFd| {
+            // SAFETY: as above.
+            let copy =
+                unsafe { libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), number, 0) };
+            let socket = Socket::from(own(copy)?);
+            let address = socket.local_addr().ok()?.as_socket()?;
+            let kind = if socket.r#type().ok()? == Type::STREAM {
+                "TCP"
+            } else {
+                "UDP"
+            };
+            socket
+                .peer_addr()
+                .is_err()
+                .then(|| format!("{kind} {address}"))
+        };
+        Ok(self.descriptors()?.into_iter().filter_map(port).collect())
     }
 
     /// Of all its threads, also those that have ended, and not of its children.

@@ -4,16 +4,25 @@ mod probe;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use nix::ifaddrs::getifaddrs;
 use serde_json::{Value, json};
 
 pub use self::probe::{Passage, Probe};
-use crate::error::Context;
 use crate::wait::PATIENCE;
 use crate::workload::Workload;
 use crate::{Error, Host, Lab, Node, Result, api, interrupt, wait_for};
 
 const LABEL: &str = "lab.seine.io/egress";
+pub const POOL: &str = "lab";
+
+/// With the label by which [`Egresses`] finds what to delete.
+pub fn object(kind: &str, name: &str, spec: Value) -> Value {
+    json!({
+        "apiVersion": "crd.antrea.io/v1beta1",
+        "kind": kind,
+        "metadata": {"name": name, "labels": {LABEL: ""}},
+        "spec": spec,
+    })
+}
 
 /// Addresses below the hosts', which leaves the range for pools to the lab's user.
 pub fn addresses(like: IpAddr) -> impl Iterator<Item = IpAddr> {
@@ -61,18 +70,10 @@ impl<'a> Egresses<'a> {
         let egresses = Self { lab, addresses };
         // A run that was killed has left its own.
         egresses.delete()?;
-        let object = |kind: &str, name: &str, spec: Value| {
-            json!({
-                "apiVersion": "crd.antrea.io/v1beta1",
-                "kind": kind,
-                "metadata": {"name": name, "labels": {LABEL: ""}},
-                "spec": spec,
-            })
-        };
         let addresses = &egresses.addresses;
         let ranges = addresses.iter().map(|it| json!({"start": it, "end": it}));
         let pool = json!({"ipRanges": Vec::from_iter(ranges), "nodeSelector": {}});
-        let pool = object("ExternalIPPool", "lab", pool);
+        let pool = object("ExternalIPPool", POOL, pool);
         // Admission judges by what the controllers have seen, which may lag behind.
         let create = |resource: &str, object: &Value| {
             let path = format!("/apis/crd.antrea.io/v1beta1/{resource}");
@@ -92,7 +93,7 @@ impl<'a> Egresses<'a> {
                 applied_to["podSelector"] = json!({"matchLabels": {LABEL: "none"}});
             }
             let spec =
-                json!({"appliedTo": applied_to, "externalIPPool": "lab", "egressIP": address});
+                json!({"appliedTo": applied_to, "externalIPPool": POOL, "egressIP": address});
             create("egresses", &object("Egress", &name(*address), spec))?;
         }
         Ok(egresses)
@@ -108,7 +109,7 @@ impl<'a> Egresses<'a> {
     pub fn holders(&self) -> Result<Vec<Vec<Node>>> {
         let mut holders = vec![Vec::new(); self.addresses.len()];
         for node in self.lab.nodes() {
-            let local = local_addresses(self.lab, node)?;
+            let local = self.lab.namespace(node)?.addresses()?;
             for (address, nodes) in self.addresses.iter().zip(&mut holders) {
                 if local.contains(address) {
                     nodes.push(node);
@@ -202,18 +203,6 @@ impl Drop for Cut<'_> {
 
 fn name(address: IpAddr) -> String {
     format!("lab-{}", address.to_string().replace([':', '.'], "-"))
-}
-
-fn local_addresses(lab: &Lab, node: Node) -> Result<Vec<IpAddr>> {
-    let entries = lab.namespace(node)?.run(|| {
-        let addresses = getifaddrs()?.filter_map(|entry| {
-            let address = entry.address?;
-            let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
-            v4.or_else(|| Some(address.as_sockaddr_in6()?.ip().into()))
-        });
-        nix::Result::Ok(addresses.collect())
-    })?;
-    entries.could_not(format_args!("list the addresses of {node}"))
 }
 
 /// Waits for a success, or for Ctrl-C.

@@ -2,7 +2,6 @@
 //!
 //! Clients and servers are real sockets in the network namespaces of real Pods.
 
-mod echo;
 mod egress;
 mod outside;
 mod policy;
@@ -15,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use self::echo::{Greeting, PORT, Server, TIMEOUT};
+use crate::echo::{self, Greeting, PORT, Server, TIMEOUT};
 use crate::error::Context;
 use crate::workload::{Pod, PodSpec, Workload};
 use crate::{Error, Host, KubeProxy, Lab, Namespace, Network, Result, chart, process, wait_for};

@@ -6,8 +6,8 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::echo::{Greeting, PORT};
 use super::{PROPAGATION, Tour, expect, greet_at};
+use crate::echo::{Greeting, PORT};
 use crate::error::Context;
 use crate::workload::{Pod, Workload};
 use crate::{Error, Host, KubeProxy, Network, Result, wait_for};

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use super::echo::{self, PORT};
 use super::{PROPAGATION, Tour, expect, greet};
+use crate::echo::{self, PORT};
 use crate::workload::{Pod, Workload};
 use crate::{Error, Result, wait_for};
 

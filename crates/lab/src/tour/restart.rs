@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 
-use super::echo::{self, PORT, TIMEOUT};
 use crate::component::{Component, Components};
+use crate::echo::{self, PORT, TIMEOUT};
 use crate::error::Context;
 use crate::namespace::finish;
 use crate::wait::PATIENCE;

@@ -1,4 +1,4 @@
-//! The tour's server, which says who it is and whom it sees and then echoes, and its client.
+//! A server for the tour and for chaos, which says who it is and whom it sees and then echoes, and its client.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream};
