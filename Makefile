@@ -13,12 +13,12 @@ endif
 unexport MAKEFLAGS MFLAGS
 
 TEST := cargo test $(RUNNER) --workspace --locked --no-fail-fast
-# `--all-targets` leaves out the two that `cargo test` does not run by itself, even if they are named.
-ON_REQUEST := --test userspace --test module
+# `--all-targets` leaves out those that `cargo test` does not run by itself, even if they are named.
+ON_REQUEST := --test userspace --test module --test upgrade
 LINT := cargo
 LINTED := --workspace --locked --target-dir $(TARGET)/lint
 
-.PHONY: build demo test test-all test-ovs test-kernel run-tests lint lint-and-sample dist setup
+.PHONY: build demo test test-all test-ovs test-kernel test-upgrade test-chaos-checks run-tests lint lint-and-sample dist setup
 
 build: setup
 	cargo build --release --locked -p seine -p seine-lab
@@ -35,6 +35,7 @@ demo: build
 test: export CARGO_INCREMENTAL = 0
 test: setup
 	cargo fmt --check
+	for file in e2e/patches/*; do patch --quiet --dry-run --strip 1 <$$file || exit; done
 	cargo build --workspace --all-targets --locked
 	$(MAKE) --jobs=2 run-tests lint-and-sample LINT='CARGO_BUILD_JOBS=1 nice -n 19 cargo'
 
@@ -54,6 +55,18 @@ KERNEL_RUNS := kernel-ebpf-vxlan kernel-ebpf-geneve kernel-ovs-vxlan kernel-ovs-
 test-kernel: $(KERNEL_RUNS)
 $(KERNEL_RUNS): kernel-%: setup
 	scripts/kernel/suite $(subst -, ,$*) $(KERNEL_TESTS)
+
+# From the commit FROM to the working tree and back. LAYOUT gives that commit's maps another layout.
+FROM := HEAD
+LAYOUT := e2e/patches/layout.patch
+test-upgrade: setup
+	cargo build --workspace --all-targets --locked
+	other=$$(scripts/variant $(FROM) $(LAYOUT)) && \
+	$(call with_labs,SEINE_OTHER_BUILD=$$other $(if $(LAYOUT),SEINE_OTHER_LAYOUT=1) $(TEST) --test upgrade -- --nocapture)
+
+# Shows that each check of `seine-lab chaos` fails on a build that is broken on purpose.
+test-chaos-checks: setup
+	broken=$$(scripts/variant . e2e/patches/sabotage.patch) && $(SUDO) scripts/sabotage $$broken/seine-lab $(ONLY)
 
 # The tests start labs of their own, so a running one is taken down first.
 DOWN := $(SUDO) $(TARGET)/debug/seine-lab down

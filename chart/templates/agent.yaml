@@ -90,6 +90,7 @@ spec:
           securityContext:
             # Bidirectional mounts and the Node's sysctls are open to privileged containers only.
             privileged: true
+            readOnlyRootFilesystem: true
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: config, mountPath: /etc/seine, readOnly: true}

@@ -3,8 +3,10 @@
 use anyhow::{Context, Result, anyhow, bail};
 use futures::TryStreamExt;
 use kube::api::{
-    ApiResource, DynamicObject, GroupVersionKind, PostParams, WatchEvent, WatchParams,
+    ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams, WatchEvent,
+    WatchParams,
 };
+use kube::config::Kubeconfig;
 use kube::{Client, ResourceExt};
 use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
@@ -35,6 +37,31 @@ impl Api {
         let client = runtime.block_on(seine_kubernetes::connect(Some(&kubeconfig), &[]));
         let client = client.map_err(|error| anyhow!(error))?;
         Ok(Self { client, runtime })
+    }
+
+    /// As the bearer of `token`, and not as the administrator.
+    pub fn with_token(cluster: &Cluster, token: &str) -> Result<Self> {
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let file = Kubeconfig::read_from(cluster.lab.kubeconfig())?;
+        let client = runtime.block_on(async {
+            let mut config =
+                kube::Config::from_custom_kubeconfig(file, &Default::default()).await?;
+            config.auth_info = serde_json::from_value(serde_json::json!({"token": token}))?;
+            anyhow::Ok(config.try_into()?)
+        })?;
+        Ok(Self { client, runtime })
+    }
+
+    /// Patches the status of a Pod in `default`, and stores nothing.
+    pub fn try_status_of_pod(&self, name: &str, patch: &Value) -> Result<()> {
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", "Pod"));
+        let pods =
+            kube::Api::<DynamicObject>::namespaced_with(self.client.clone(), "default", &resource);
+        let (params, patch) = (PatchParams::default().dry_run(), Patch::Merge(patch));
+        Ok(self
+            .runtime
+            .block_on(pods.patch_status(name, &params, &patch))
+            .map(drop)?)
     }
 
     /// Takes one YAML document through admission, and stores nothing. A webhook that the API

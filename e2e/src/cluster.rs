@@ -34,7 +34,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub(crate) fn start(options: &Options) -> Result<Self> {
+    pub fn start(options: &Options) -> Result<Self> {
         let lab = Lab::start(options)?;
         Self::populate(lab.clone()).map_err(|error| {
             let logs = log_tails(&lab);
@@ -150,7 +150,7 @@ impl Cluster {
         Ok(true)
     }
 
-    pub(crate) fn log_tails(&self) -> String {
+    pub fn log_tails(&self) -> String {
         log_tails(&self.lab)
     }
 }

@@ -1,4 +1,4 @@
-//! Replaces a file so that a reader, or a crash, finds the old contents or the new and nothing else.
+//! The agent's own files. Each is replaced so that a reader, or a crash, finds the old contents or the new and nothing else.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
@@ -27,6 +27,22 @@ pub fn replace(path: &Path, bytes: &[u8], mode: u32, durability: Durability) -> 
         Durability::Synced => sync_folder_of(path),
         Durability::Unsynced => Ok(()),
     }
+}
+
+/// Refuses a file that is larger than any that the agent writes.
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+    const LARGEST: u64 = 2 * seine_api::protocol::MAX_BATCH_BYTES as u64;
+    if fs::metadata(path)?.len() > LARGEST {
+        let message = format!("it has more than {} MiB", LARGEST >> 20);
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
+    }
+    fs::read(path)
+}
+
+pub fn checksum(bytes: &[u8]) -> u32 {
+    let mut crc = flate2::Crc::new();
+    crc.update(bytes);
+    crc.sum()
 }
 
 /// A loss of power does not bring the file back.

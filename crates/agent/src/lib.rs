@@ -20,6 +20,7 @@ mod proxy;
 mod readiness;
 mod reconcile;
 mod saved;
+mod seal;
 mod service_progress;
 mod state_file;
 

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use crate::file::{self, Durability};
+use crate::seal;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -46,11 +47,15 @@ impl StateFile {
             format: u64,
         }
         let (path, known) = (&self.path, self.format);
-        let bytes = match fs::read(path) {
+        let (bytes, intact) = match file::read(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(T::default()),
-            bytes => bytes.map_err(failed("read", path))?,
+            Err(error) if error.kind() == ErrorKind::FileTooLarge => {
+                (Vec::new(), Err(serde_json::Error::io(error)))
+            }
+            bytes => (bytes.map_err(failed("read", path))?, Ok(())),
         };
-        let contents = match serde_json::from_slice(&bytes) {
+        let intact = intact.and_then(|()| seal::check(&bytes));
+        let contents = match intact.and_then(|()| serde_json::from_slice(&bytes)) {
             Ok(Header { format: found }) if found > known => {
                 let path = path.clone();
                 return Err(Error::NewerFormat { path, found, known });
@@ -75,7 +80,7 @@ impl StateFile {
             contents: T,
         }
         let format = self.format;
-        serde_json::to_vec(&Saved { format, contents })
+        seal::seal(&Saved { format, contents })
             .map_err(io::Error::from)
             .and_then(|bytes| file::replace(&self.path, &bytes, 0o600, self.durability))
             .map_err(failed("write", &self.path))

@@ -14,6 +14,8 @@ pub enum Failure {
     Timeout(Duration),
     #[error("the API server answered {code}: {message:?}")]
     Refused { code: u16, message: String },
+    #[error("{0} others are waiting for the API server")]
+    Crowded(usize),
     #[error("{0}")]
     Other(WriteError),
 }

@@ -223,4 +223,15 @@ mod tests {
             assert_eq!(parse_alias(other), None, "{other:?}");
         }
     }
+
+    #[test]
+    fn any_alias_is_refused_or_gives_addresses_that_it_has() {
+        for alias in seine_damage::text("seine/1 10.244.1.2,fd5e:244:1::2", 2000) {
+            let mut addresses = parse_alias(&alias).into_iter().flat_map(|it| it.iter());
+            assert!(
+                addresses.all(|it| it.is_ipv6() || alias.contains(&it.to_string())),
+                "{alias}"
+            );
+        }
+    }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt::Debug;
 use std::mem;
+use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt};
@@ -17,6 +18,8 @@ use super::{Guarded, ObjectName, Retry, Unreadable};
 
 /// Whole objects exist a page at a time, so this bounds the process's peak memory.
 const PAGE_SIZE: u32 = 250;
+/// Of those that the server asks for. Changes wait this long.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// An object's new projection. `None` if it is deleted, or of no interest.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -115,20 +118,52 @@ where
     }
 
     fn pause(&mut self, error: watcher::Error) {
-        // The server forgets old versions as a matter of course. A list follows.
-        let expired = matches!(&error, watcher::Error::WatchError(status) if status.code == 410);
+        let Remedy { relist, wait } = Remedy::of(&error);
+        if relist {
+            self.relist();
+        }
         let error = WriteError::from(error);
-        if !expired && self.retry.is_news(&error) {
+        // The server forgets old versions as a matter of course.
+        if !relist && self.retry.is_news(&error) {
             let (resource, group) = (K::plural(&()), K::group(&()));
             tracing::warn!(%resource, ?group, %error, "cannot watch; will retry");
         }
-        self.paused_until = Some(Instant::now() + self.retry.pause());
+        self.paused_until = Some(Instant::now() + self.retry.pause() + wait);
     }
 
     fn into_stream(self) -> impl Stream<Item = Vec<Change<P>>> {
         stream::unfold(self, |mut watch| async move {
             Some((watch.next().await, watch))
         })
+    }
+}
+
+/// What the server asks of a client whose list or watch it refused.
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Remedy {
+    /// It no longer has the version, or has been restored to before it. The watcher would offer
+    /// that version again for ever, unless the refusal is a 410 within the stream.
+    relist: bool,
+    wait: Duration,
+}
+
+impl Remedy {
+    fn of(error: &watcher::Error) -> Self {
+        use watcher::Error::{InitialListFailed, WatchError, WatchStartFailed};
+        let (WatchError(status)
+        | WatchStartFailed(kube::Error::Api(status))
+        | InitialListFailed(kube::Error::Api(status))) = error
+        else {
+            return Self::default();
+        };
+        let details = status.details.as_ref();
+        let mut causes = details.into_iter().flat_map(|it| &it.causes);
+        let seconds = details.map_or(0, |it| it.retry_after_seconds);
+        Self {
+            relist: status.code == 410 || causes.any(|it| it.reason == "ResourceVersionTooLarge"),
+            // The first second is within the usual pauses, and a starting server asks for that.
+            wait: Duration::from_secs(seconds.saturating_sub(1).into()).min(LONGEST_WAIT),
+        }
     }
 }
 
@@ -286,5 +321,26 @@ mod tests {
         tracker.unreadable = Some(|_| "?".to_owned());
         let changes = list(&mut tracker, vec![node("a", json!([]))]);
         assert_eq!(changes, [change("a", Some("?"))]);
+    }
+
+    #[test]
+    fn a_version_that_the_server_lacks_means_a_list_and_a_busy_server_a_wait() {
+        let remedy = |status: Value| {
+            let error = kube::Error::Api(serde_json::from_value(status).unwrap());
+            let Remedy { relist, wait } = Remedy::of(&watcher::Error::WatchStartFailed(error));
+            (relist, wait.as_secs())
+        };
+        assert_eq!(remedy(json!({"code": 410})), (true, 0));
+        let causes = json!([{"reason": "ResourceVersionTooLarge"}]);
+        assert_eq!(
+            remedy(json!({"code": 504, "details": {"causes": causes}})),
+            (true, 0)
+        );
+        assert_eq!(remedy(json!({"code": 504})), (false, 0));
+        let busy = |seconds| json!({"code": 429, "details": {"retryAfterSeconds": seconds}});
+        assert_eq!(
+            [1, 4, 600].map(busy).map(remedy),
+            [(false, 0), (false, 3), (false, 10)]
+        );
     }
 }

@@ -293,4 +293,28 @@ mod tests {
             assert_eq!(read(part), None);
         }
     }
+
+    #[test]
+    fn any_content_under_a_right_key_is_refused_or_reads_back() {
+        let (key, mut sample) = (key(), vec![1; HEADER]);
+        let handover = Part::Handover(Step::Accept, [2u8; 16].into());
+        [Part::Ping, Part::Ask(NodeId(7)), Part::Digest(5), handover]
+            .into_iter()
+            .for_each(|part| part.write(&mut sample));
+        let mut read = 0;
+        for bytes in seine_damage::bytes(&sample, 5000) {
+            assert!(Message::open(&bytes, [&key]).is_err());
+            if let Some(message) = Reader(&bytes)
+                .message()
+                .filter(|it| it.parts.len() <= MAX_PARTS)
+            {
+                assert_eq!(
+                    Message::open(&message.seal(&key), [&key]),
+                    Ok((message, &key))
+                );
+                read += 1;
+            }
+        }
+        assert!(read > 500, "{read}");
+    }
 }

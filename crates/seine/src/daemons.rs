@@ -6,6 +6,7 @@ use clap::Args;
 use seine_api::config::{AgentConfig, ControllerConfig};
 
 use crate::logging::Logging;
+use crate::privileges;
 
 #[derive(Args)]
 pub struct AgentArgs {
@@ -71,6 +72,7 @@ pub struct ControllerArgs {
 }
 
 pub fn agent(args: AgentArgs) -> anyhow::Result<()> {
+    privileges::keep_only(privileges::AGENT)?;
     let log = args.logging.start();
     // Before anything else, so that a bad file leaves the running network as it is.
     let config = AgentConfig::load(&args.config)?;

@@ -5,6 +5,7 @@ mod daemons;
 mod logging;
 mod operator;
 mod ovs;
+mod privileges;
 
 use std::path::Path;
 use std::process::ExitCode;

@@ -8,6 +8,7 @@ use nix::sys::signal::{SigSet, Signal};
 use seine_ovs::daemon::{RunDir, Supervisor};
 
 use crate::logging::Logging;
+use crate::privileges;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -61,6 +62,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
             datapath_type,
             logging,
         } => {
+            privileges::keep_only(privileges::SWITCH)?;
             logging.start();
             supervise(RunDir::new(place.run_dir), datapath_type)
         }

@@ -22,6 +22,7 @@ mod policy;
 mod ports;
 mod proxy_all;
 mod restart;
+mod security;
 mod service_edits;
 mod services;
 mod spoofing;
@@ -38,6 +39,7 @@ use seine_e2e::Suite;
 const ON_BOTH: &[&str] = &[
     "dual::pod_network::",
     "dual::operator::listings::flows",
+    "dual::security::each_program",
     "dual::policy::outage::switch::a_killed_switch_returns_without",
 ];
 
@@ -57,6 +59,7 @@ fn main() -> anyhow::Result<ExitCode> {
         connections::register,
         spoofing::register,
         permissions::register,
+        security::register,
         mtu::register,
         transport::register,
         node_stack::register,

@@ -34,8 +34,7 @@ impl Store {
 #[cfg(test)]
 mod tests {
     use seine_api::cni::Attachment;
-    use seine_model::PodCidr;
-    use serde_json::Value;
+    use seine_model::{PodCidr, PodLink};
     use tempfile::TempDir;
 
     use super::*;
@@ -66,7 +65,7 @@ mod tests {
         assert_eq!(next.to_string(), "10.244.1.10");
 
         store.save(&ledger).unwrap();
-        let json = |bytes: &[u8]| serde_json::from_slice::<Value>(bytes).unwrap();
+        let json = crate::seal::unsealed;
         assert_eq!(json(&fs::read(&store.0.path).unwrap()), json(FORMAT_1));
     }
 
@@ -88,5 +87,32 @@ mod tests {
         let message = store.load().unwrap_err().to_string();
         assert!(message.contains("pods.json has format 2"), "{message}");
         assert_eq!(fs::read(&store.0.path).unwrap(), newer);
+    }
+
+    #[test]
+    fn a_huge_file_is_kept_aside_unread() {
+        let (folder, store) = store_with(b"");
+        let file = fs::File::create(&store.0.path).unwrap();
+        file.set_len(1 << 36).unwrap();
+        assert_eq!(store.load().unwrap(), Ledger::default());
+        assert!(folder.path().join("pods.json.damaged").exists());
+    }
+
+    #[test]
+    fn whatever_the_file_says_no_running_pods_address_is_given_out() {
+        let address = "10.244.1.2".parse().unwrap();
+        let links = [(PodLink::new([1; 5]), [address].into_iter().collect())].into();
+        let cidr: PodCidr = "10.244.1.0/29".parse().unwrap();
+        let json = seine_damage::json(serde_json::from_slice(FORMAT_1).unwrap(), 500);
+        let files = json.map(|it| it.to_string().into_bytes());
+        let (_folder, store) = store_with(b"");
+        for bytes in files.chain(seine_damage::bytes(FORMAT_1, 500)) {
+            fs::write(&store.0.path, bytes).unwrap();
+            let mut ledger = store.load().unwrap_or_default();
+            ledger.adopt(&links);
+            let next = ledger.next([cidr].into_iter().collect(), &Default::default());
+            let mut next = next.unwrap().iter();
+            assert!(next.all(|it| it != address && cidr.pod_index(it).is_some()));
+        }
     }
 }

@@ -1,7 +1,6 @@
 //! Keeps in `egress.json` what an agent needs to gossip before the API server answers.
 
 use std::convert::Infallible;
-use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -15,6 +14,7 @@ use tracing::{info, warn};
 
 use super::plan::Layout;
 use crate::file::{self, Durability};
+use crate::seal;
 
 const FORMAT: u64 = 1;
 const RETRY: Duration = Duration::from_secs(2);
@@ -114,10 +114,11 @@ impl Store {
         struct Header {
             format: u64,
         }
-        let bytes = match fs::read(&self.path) {
+        let bytes = match file::read(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Saved::default()),
             bytes => bytes?,
         };
+        seal::check(&bytes)?;
         let Header { format } = serde_json::from_slice(&bytes)?;
         if format != FORMAT {
             return Err(Unusable::Format(format));
@@ -131,7 +132,7 @@ impl Store {
 
     fn write(&self, state: Saved) -> io::Result<()> {
         let (format, node) = (FORMAT, self.node.clone());
-        let bytes = serde_json::to_vec(&Contents {
+        let bytes = seal::seal(&Contents {
             format,
             node,
             state,
@@ -143,9 +144,9 @@ impl Store {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
     use std::os::unix::fs::PermissionsExt;
 
-    use serde_json::Value;
     use tempfile::TempDir;
 
     use super::*;
@@ -168,7 +169,7 @@ mod tests {
         assert_ne!(saved.keys, SavedKeys::default());
 
         store.write(saved).unwrap();
-        let json = |bytes: &[u8]| serde_json::from_slice::<Value>(bytes).unwrap();
+        let json = seal::unsealed;
         assert_eq!(json(&fs::read(&store.path).unwrap()), json(FORMAT_1));
         let mode = fs::metadata(&store.path).unwrap().permissions().mode();
         assert_eq!(mode & 0o777, 0o600);
@@ -188,5 +189,18 @@ mod tests {
             assert!(message.starts_with(problem), "{message}");
             assert_eq!(store.load(), Saved::default());
         }
+    }
+
+    #[test]
+    fn any_file_is_refused_or_gives_a_plan() {
+        let json = seine_damage::json(serde_json::from_slice(FORMAT_1).unwrap(), 400);
+        let files = json.map(|it| it.to_string().into_bytes());
+        let (_folder, store) = store_with("node1", b"");
+        let mut planned = 0;
+        for bytes in files.chain(seine_damage::bytes(FORMAT_1, 400)) {
+            fs::write(&store.path, bytes).unwrap();
+            planned += store.load().plan.map(|it| it.plan()).iter().count();
+        }
+        assert!(planned > 20, "{planned}");
     }
 }

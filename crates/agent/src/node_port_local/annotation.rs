@@ -129,4 +129,17 @@ mod tests {
             assert!(named(nonsense).is_empty());
         }
     }
+
+    #[test]
+    fn what_is_read_from_any_text_can_be_written_and_read_again() {
+        let sample = r#"[{"podPort":80,"nodeIP":"fd5e::1","nodePort":61000,"protocol":"udp","ipFamily":"IPv6"}]"#;
+        let json = seine_damage::json(serde_json::from_str(sample).unwrap(), 1000);
+        for text in json
+            .map(|it| it.to_string())
+            .chain(seine_damage::text(sample, 1000))
+        {
+            let entries = parse(&text);
+            assert_eq!(parse(&render(entries.clone()).unwrap_or_default()), entries);
+        }
+    }
 }

@@ -59,7 +59,6 @@ impl Freed {
 mod tests {
     use std::fs;
 
-    use serde_json::Value;
     use tempfile::TempDir;
 
     use super::*;
@@ -76,7 +75,24 @@ mod tests {
         assert_eq!(held, ["0.0.0.0:61002/TCP", "[::]:61000/UDP"]);
 
         file.save(&saved).unwrap();
-        let json = |bytes: &[u8]| serde_json::from_slice::<Value>(bytes).unwrap();
+        let json = crate::seal::unsealed;
         assert_eq!(json(&fs::read(&file.path).unwrap()), json(FORMAT_1));
+    }
+
+    #[test]
+    fn any_file_is_refused_or_can_be_saved_again() {
+        let folder = TempDir::new().unwrap();
+        let file = StateFile {
+            durability: Durability::Unsynced,
+            ..file(folder.path())
+        };
+        let json = seine_damage::json(serde_json::from_slice(FORMAT_1).unwrap(), 300);
+        let files = json.map(|it| it.to_string().into_bytes());
+        for bytes in files.chain(seine_damage::bytes(FORMAT_1, 300)) {
+            fs::write(&file.path, bytes).unwrap();
+            let saved: Saved = file.load().unwrap_or_default();
+            file.save(&saved).unwrap();
+            assert_eq!(file.load::<Saved>().unwrap(), saved);
+        }
     }
 }

@@ -120,4 +120,17 @@ mod tests {
         assert_eq!(info.addresses.to_string(), "198.18.0.1,fd5e::1");
         assert_eq!(info.transport_addresses.to_string(), "198.19.0.1");
     }
+
+    #[test]
+    fn any_annotation_gives_only_addresses_that_a_node_can_have() {
+        for text in seine_damage::text("198.19.0.1, 127.0.0.1,224.0.0.1,ff02::1,fd5e::1", 2000) {
+            let node = json!({"metadata": {"annotations": {TRANSPORT_ANNOTATION: text}}});
+            let info = NodeInfo::from(&serde_json::from_value::<Node>(node).unwrap());
+            let mut addresses = info.transport_addresses.iter();
+            assert!(
+                addresses.all(|it| !it.is_loopback() && !it.is_multicast()),
+                "{text}"
+            );
+        }
+    }
 }

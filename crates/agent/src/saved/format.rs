@@ -14,6 +14,8 @@ use prost::Message;
 use seine_api::protocol::{Batch, Malformed, wire};
 use seine_model::policy::View;
 
+use crate::file::checksum;
+
 const MAGIC: [u8; 8] = *b"SEINEVW\n";
 const FORMAT: u32 = 1;
 
@@ -71,12 +73,6 @@ fn number(bytes: &[u8]) -> Result<(u32, &[u8]), Unusable> {
     Ok((u32::from_be_bytes(*number), rest))
 }
 
-fn checksum(bytes: &[u8]) -> u32 {
-    let mut crc = flate2::Crc::new();
-    crc.update(bytes);
-    crc.sum()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -107,5 +103,21 @@ mod tests {
         assert_eq!(foreign.to_string(), r#"is that of Node "node1""#);
         let newer = decode("node1", b"SEINEVW\n\0\0\0\x02anything").unwrap_err();
         assert!(matches!(newer, Unusable::Format(2)));
+    }
+
+    #[test]
+    fn damage_under_a_right_checksum_is_refused_or_gives_a_whole_view() {
+        let (head, body) = FORMAT_1.split_at(MAGIC.len() + 8);
+        for body in seine_damage::bytes(body, 2000) {
+            let file = [
+                &head[..MAGIC.len() + 4],
+                &checksum(&body).to_be_bytes(),
+                &body,
+            ]
+            .concat();
+            if let Ok(view) = decode("node1", &file) {
+                assert_eq!(decode("node1", &encode("node1", &view)).unwrap(), view);
+            }
+        }
     }
 }

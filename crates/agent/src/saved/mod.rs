@@ -74,7 +74,7 @@ impl SavedView {
 
     /// The view may be stale; see [`Self::check_current`].
     pub fn read(&self) -> Result<View, Unusable> {
-        match fs::read(&self.path) {
+        match file::read(&self.path) {
             Ok(bytes) => format::decode(&self.node_name, &bytes),
             Err(error) if error.kind() == ErrorKind::NotFound => Err(Unusable::Missing),
             Err(error) => Err(Unusable::Unreadable(error)),

@@ -229,3 +229,18 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn an_agents_damaged_message_is_refused_or_reads_back() {
+    let pod = PodId::of("shop", "web", "1");
+    let hello = FromAgent::Hello {
+        node: "node1".into(),
+        attachments: [(pod, addresses())].into(),
+        revision: REVISION,
+    };
+    let read = |bytes: &[u8]| FromAgent::try_from(wire::AgentMessage::decode(bytes).ok()?).ok();
+    let write = |message: &FromAgent| wire::AgentMessage::from(message).encode_to_vec();
+    for message in seine_damage::bytes(&write(&hello), 2000).filter_map(|it| read(&it)) {
+        assert_eq!(read(&write(&message)), Some(message));
+    }
+}

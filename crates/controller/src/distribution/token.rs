@@ -15,6 +15,8 @@ use crate::request::{Failure, within};
 
 /// The rest wait their turn, so that a crowd of agents does not become one at the API server.
 const REVIEWS_AT_ONCE: usize = 32;
+/// Anyone who reaches the port can ask. More than this are told to come back.
+const MOST_WAITING: usize = 1024;
 const REQUEST_LIMIT: Duration = Duration::from_secs(5);
 const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
 const POD_NAME: &str = "authentication.kubernetes.io/pod-name";
@@ -24,6 +26,7 @@ pub struct TokenReviewer {
     client: Client,
     namespace: String,
     turns: Semaphore,
+    places: Semaphore,
 }
 
 /// What an agent's token is bound to.
@@ -43,6 +46,7 @@ impl TokenReviewer {
             client,
             namespace: namespace.to_owned(),
             turns: Semaphore::new(REVIEWS_AT_ONCE),
+            places: Semaphore::new(MOST_WAITING),
         }
     }
 }
@@ -50,6 +54,8 @@ impl TokenReviewer {
 impl Authenticator for TokenReviewer {
     async fn node_of(&self, token: &str) -> Result<Name, Refusal> {
         let unanswered = |failure: Failure| Refusal::Unchecked(failure.into());
+        let crowded = |_| unanswered(Failure::Crowded(MOST_WAITING));
+        let _place = self.places.try_acquire().map_err(crowded)?;
         let _turn = self.turns.acquire().await;
         let review = TokenReview {
             spec: TokenReviewSpec {
@@ -154,5 +160,17 @@ mod tests {
         assert_eq!(node_of(Some(pod.clone()), "1"), Ok("node1".into()));
         assert_eq!(node_of(Some(pod), "2"), Err(Refusal::Unbound));
         assert_eq!(node_of(None, "1"), Err(Refusal::Unbound));
+    }
+
+    #[tokio::test]
+    async fn a_crowd_is_turned_away_without_a_request() {
+        let nowhere = kube::Config::new("http://127.0.0.1:1".parse().unwrap());
+        let reviewer = TokenReviewer::new(nowhere.try_into().unwrap(), "net");
+        let _crowd = reviewer.places.acquire_many(MOST_WAITING as u32).await;
+        let refusal = reviewer.node_of("token").await.unwrap_err();
+        assert_eq!(
+            refusal,
+            Refusal::Unchecked(Failure::Crowded(MOST_WAITING).into())
+        );
     }
 }

@@ -1,16 +1,17 @@
 //! Packets that are cut short, contradict themselves, or have unusual headers.
 
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 
 use nix::libc;
-use seine_model::policy::Direction;
+use seine_model::policy::{Action, Direction, Rule};
 use seine_model::{Family, Service};
 use socket2::{Socket, Type};
 
 use super::Backend;
-use super::bed::packet::{IPV6_DESTINATION_OPTIONS, IPV6_FRAGMENT, Packet, SYN, noise};
-use super::bed::policy::default_deny;
+use super::bed::packet::{ACK, IPV6_DESTINATION_OPTIONS, IPV6_FRAGMENT, Packet, SYN, noise};
+use super::bed::policy::{default_deny, port};
 use super::bed::wire::{ETHERTYPE_ARP, ETHERTYPE_IPV4, ETHERTYPE_IPV6, ethertype_of};
 use super::bed::{Bed, cases};
 use super::bed::{Node, Pod};
@@ -271,4 +272,73 @@ pub fn random_damage_never_stops_the_switch(backend: Backend) {
     for node in &bed.nodes {
         assert_eq!(node.new_drops().get(&DropReason::Internal), None);
     }
+}
+
+/// Behind random IPv4 options, or a random chain of IPv6 extension headers.
+fn dressed(packet: &Packet, random: &mut fastrand::Rng) -> Vec<u8> {
+    const EXTENSIONS: [u8; 8] = [0, 43, 44, 51, 60, 135, 139, 140];
+    if packet.source.is_ipv4() {
+        let length = 4 * random.usize(..=10);
+        let options = (0..length).map(|_| [0, 1, 1, 1, 4, 7, 68, 131, 148][random.usize(..9)]);
+        return packet.bytes_with_ipv4_options(&Vec::from_iter(options));
+    }
+    let chain = (0..random.usize(..10)).fold(packet.clone(), |inner, _| {
+        let body = [PADDING, [0; 6], [0, random.u8(..), 0, 0, 0, 1]][random.usize(..3)];
+        inner.behind_extension(EXTENSIONS[random.usize(..EXTENSIONS.len())], body)
+    });
+    chain.bytes()
+}
+
+pub fn no_damaged_or_disguised_packet_gets_past_policy(backend: Backend) {
+    // Every bit of one differs from the other's, and no damage here flips more than three.
+    const OPEN: u16 = 0xaaaa;
+    const SHUT: u16 = 0x5555;
+    let bed = Bed::new(backend);
+    let mut random = fastrand::Rng::with_seed(2);
+    bed.each_path(|path| {
+        let open = Rule {
+            traffic: port(OPEN),
+            ..path.rule(Action::Allow)
+        };
+        path.govern(&[open, path.rule(Action::Drop)]);
+        let (from, shut) = (path.from, SocketAddr::new(path.endpoint.ip(), SHUT));
+        let to = if path.is_direct() {
+            shut
+        } else {
+            bed.expose(&[shut])
+        };
+        let marker = Packet::udp(from, SocketAddr::new(shut.ip(), OPEN), b"marker");
+        let udp = Packet::udp(from, to, &[0x55; 40]);
+        let samples = [
+            Packet::tcp(from, to, SYN, 1, 0),
+            Packet::tcp(from, to, ACK, 1, 1),
+            Packet::sctp(from, to, 0, &super::sctp::init(1)),
+            Packet::udp(to, from, b"reply").port_unreachable(from.ip()),
+            udp.clone(),
+        ];
+        for burst in 0..backend.times(500).div_ceil(BURST) {
+            for number in 0..BURST {
+                let sample = &samples[random.usize(..samples.len())];
+                let mut bytes = match random.u8(..4) {
+                    0 => sample.bytes(),
+                    1 => udp
+                        .fragments((burst * BURST + number / 4) as u16, 16)
+                        .swap_remove(random.usize(..3)),
+                    _ => dressed(sample, &mut random),
+                };
+                let ethertype = ethertype_of(&bytes);
+                for _ in 0..random.usize(..4) {
+                    let offset = random.usize(..bytes.len());
+                    bytes[offset] ^= 1 << random.u8(..8);
+                }
+                bytes.truncate(random.usize(1..8 * bytes.len()));
+                path.near.send_frame(ethertype, &bytes);
+            }
+            path.near.send(&marker);
+            assert_eq!(path.far.receive(), marker);
+        }
+        // Which reason each has is not the point, and damage can turn one to the sender itself.
+        bed.nodes.iter().for_each(Node::forget_drops);
+        path.near.discard();
+    });
 }

@@ -193,6 +193,7 @@ behaviours! {
         options_extension_headers_and_frame_padding_pass_through_a_service,
         a_socket_with_options_is_served_and_refused_like_any_other,
         random_damage_never_stops_the_switch,
+        no_damaged_or_disguised_packet_gets_past_policy,
     }
     icmp_errors {
         a_closed_port_refuses_by_every_way,

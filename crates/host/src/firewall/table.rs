@@ -96,7 +96,7 @@ impl Table {
 
         // What is read back becomes the standard, so it must not be damaged already.
         let layout = self.nftables.layout(SEINE)?;
-        if layout.rules.len() != chains.iter().map(|chain| chain.rules.len()).sum() {
+        if layout.rules.len() != chains.iter().map(|chain| chain.rules.len()).sum::<usize>() {
             let cause = "something else changed it at the same moment";
             return Err(Error::system("write table inet seine", cause));
         }

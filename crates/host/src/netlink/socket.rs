@@ -235,3 +235,33 @@ pub fn encode(message: &impl Emitable) -> Vec<u8> {
     message.emit(&mut bytes);
     bytes
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damage_to_the_kernels_answers_is_fatal() {
+        use crate::netlink::{Address, Link, Route};
+
+        let mut socket = Socket::open(netlink_sys::protocols::NETLINK_ROUTE).unwrap();
+        let mut read = 0;
+        for (kind, header) in [
+            (libc::RTM_GETLINK, 16),
+            (libc::RTM_GETADDR, 8),
+            (libc::RTM_GETROUTE, 12),
+        ] {
+            let sample = socket.dump(kind, &vec![0; header]).unwrap().swap_remove(0);
+            for bytes in seine_damage::bytes(&sample, 2000) {
+                messages(&bytes).for_each(|message| drop(verdict(&message)));
+                let parsed = [
+                    Link::parse(&bytes).is_some(),
+                    Address::parse(&bytes).is_some(),
+                    Route::parse(&bytes).is_some(),
+                ];
+                read += usize::from(parsed.contains(&true));
+            }
+        }
+        assert!(read > 1000, "{read}");
+    }
+}

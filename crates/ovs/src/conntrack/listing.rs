@@ -138,3 +138,19 @@ fn value<T: FromStr>(text: &str, key: &str) -> Option<T> {
         .filter_map(|it| it.split_once('='));
     pairs.find(|(name, _)| *name == key)?.1.parse().ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_listing_is_refused_or_has_no_more_connections_than_lines() {
+        let sample = "tcp,orig=(src=10.244.1.2,dst=10.96.0.1,sport=40000,dport=443),\
+            reply=(src=198.18.0.10,dst=10.244.1.2,sport=6443,dport=40000),zone=26000,timeout=5,\
+            mark=1,labels=0x1,protoinfo=(state=ESTABLISHED)\n";
+        assert_eq!(read(sample, &[]).unwrap().len(), 1);
+        for text in seine_damage::text(sample, 3000) {
+            assert!(read(&text, &[]).unwrap_or_default().len() <= text.lines().count());
+        }
+    }
+}

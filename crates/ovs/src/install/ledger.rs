@@ -174,3 +174,28 @@ fn decode(mut bytes: &[u8]) -> Option<Found> {
     };
     Some(Found { owner, entry, memo })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_note_is_passed_over_or_names_no_more_than_it_holds() {
+        let sections: [&[u8]; 5] = [
+            &serde_json::to_vec(&Name::Watch).unwrap(),
+            &[68],
+            b"memo",
+            &[1; 24],
+            &[2; 16],
+        ];
+        let sample = sections
+            .map(|it| [&(it.len() as u32).to_be_bytes(), it].concat())
+            .concat();
+        assert!(decode(&sample).is_some());
+        for bytes in seine_damage::bytes(&sample, 3000) {
+            let cookies = decode(&bytes).map_or(0, |it| it.entry.cookies.len());
+            assert!(8 * cookies <= bytes.len());
+            assert!(read([(Cookie(1), &bytes[..])].into_iter()).len() <= 1);
+        }
+    }
+}

@@ -19,7 +19,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 /// Has the lab's API server issue one. `options` are those of `kubectl create token`.
-fn token(cluster: &Cluster, account: &str, options: &str) -> Result<String> {
+pub fn token(cluster: &Cluster, account: &str, options: &str) -> Result<String> {
     let line = format!("create token --namespace=kube-system {account} {options}");
     Ok(cluster.kubectl(&line)?.trim().into())
 }
@@ -28,7 +28,7 @@ fn bound_to(kind: &str, name: &str) -> String {
     format!("--bound-object-kind={kind} --bound-object-name={name}")
 }
 
-fn bound_to_agent(cluster: &Cluster, node: Node) -> Result<String> {
+pub fn bound_to_agent(cluster: &Cluster, node: Node) -> Result<String> {
     let pod = cluster.kubectl(&format!(
         "get pods --namespace=kube-system --selector=component=seine-agent \
          --field-selector=spec.nodeName={node} --output=jsonpath={{.items[0].metadata.name}}"

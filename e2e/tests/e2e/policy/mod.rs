@@ -1,7 +1,7 @@
 //! Network policy. `Grid` describes the Pods that the matrices are about.
 
 mod admission;
-mod authentication;
+pub mod authentication;
 mod blocks;
 mod capacity;
 mod certificates;
@@ -12,7 +12,7 @@ mod groups;
 mod hosts;
 mod inspection;
 mod isolation;
-mod logging;
+pub mod logging;
 mod new_pods;
 mod order;
 mod outage;

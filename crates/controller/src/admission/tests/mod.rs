@@ -328,3 +328,30 @@ fn the_tier_and_rule_names_are_filled_in_where_a_policy_lacks_them() {
         }
     }
 }
+
+#[test]
+fn any_review_is_refused_or_gets_an_answer_for_its_uid() {
+    let rule = "{name: a, action: Allow, from: [{ipBlock: {cidr: 10.0.0.0/8}}], ports: [{port: 1, endPort: 2}]}";
+    let specs = [
+        (POLICY, format!("{APPLIED}, tier: own, ingress: [{rule}]")),
+        (
+            "Egress",
+            "appliedTo: {}, egressIP: 192.0.2.1, externalIPPool: a".to_owned(),
+        ),
+        (
+            "ExternalIPPool",
+            "ipRanges: [{start: '::1', end: '::9'}], nodeSelector: {}".to_owned(),
+        ),
+    ];
+    for (kind, spec) in specs {
+        let request = request(kind, "a", Some(&spec), Some(&spec));
+        let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request});
+        let damaged = seine_damage::json(review, 1000).map(|it| it.to_string());
+        let requests = Vec::from_iter(damaged.filter_map(|it| decode(it.as_bytes()).ok()));
+        assert!(requests.len() > 200, "{}", requests.len());
+        for request in requests {
+            drop(Validator::new(ON, "seine").judge(&request));
+            assert_eq!(mutation::respond(&request).uid, request.uid);
+        }
+    }
+}

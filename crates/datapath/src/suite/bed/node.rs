@@ -258,6 +258,10 @@ impl Node {
         drops
     }
 
+    pub fn forget_drops(&self) {
+        *self.drops_seen.lock().unwrap() = self.counters().drops;
+    }
+
     fn accounts_for(&self, reason: DropReason) -> bool {
         match reason {
             DropReason::NotUnicast => false,

@@ -61,9 +61,7 @@ impl Stack {
             let socket = Socket::new(Domain::PACKET, Type::RAW, Some(protocol)).unwrap();
             bind(socket.as_raw_fd(), &link).unwrap();
             // Until it was bound it heard every link, such as a new one's multicast reports.
-            while first_readable([socket.as_fd()].into_iter(), Duration::ZERO).is_some() {
-                (&socket).read_exact(&mut [0]).unwrap();
-            }
+            discard(&socket);
             setsockopt(&socket, sockopt::RcvBufForce, &(16 << 20)).unwrap();
             socket.set_read_timeout(Some(patience())).unwrap();
             let mac = MacAddr(link.addr().unwrap());
@@ -82,6 +80,12 @@ impl Stack {
              add chain inet deaf input { type filter hook prerouting priority 0; policy drop; }",
         );
         self.tap()
+    }
+}
+
+fn discard(mut socket: &Socket) {
+    while first_readable([socket.as_fd()].into_iter(), Duration::ZERO).is_some() {
+        socket.read_exact(&mut [0]).unwrap();
     }
 }
 
@@ -194,6 +198,11 @@ impl Wire {
                 };
             }
         }
+    }
+
+    /// Forgets what has arrived, without reading it as packets.
+    pub fn discard(&self) {
+        discard(&self.socket);
     }
 
     /// Those that have arrived already.

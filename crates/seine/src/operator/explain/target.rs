@@ -163,4 +163,17 @@ mod tests {
             assert!(Destination::parse(bad, "home").is_err(), "{bad}");
         }
     }
+
+    #[test]
+    fn any_end_is_read_or_refused_with_a_reason() {
+        for sample in ["svc/shop/web:http/udp", "[fd5e::1]:80", "shop/web:65535"] {
+            for text in seine_damage::text(sample, 1000) {
+                let errors = [
+                    Target::parse(&text, "a").err(),
+                    Destination::parse(&text, "a").err(),
+                ];
+                assert!(errors.iter().flatten().all(|it| !it.is_empty()));
+            }
+        }
+    }
 }

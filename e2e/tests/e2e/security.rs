@@ -1,0 +1,234 @@
+//! What each component is allowed, and what those who are not trusted can get from it.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+
+use anyhow::{Context, Result, ensure};
+use seine_damage::HOSTILE;
+use seine_e2e::Setup::Dual;
+use seine_e2e::{
+    AWAY, Admission, Api, Arrivals, Cluster, Grid, HOME, Server, Suite, TIMEOUT, eventually, packet,
+};
+use seine_lab::Datapath;
+use serde_json::json;
+
+use crate::policy::authentication::{bound_to_agent, token};
+use crate::policy::logging;
+use crate::policy::yaml::antrea_policy;
+
+pub fn register(suite: &mut Suite) {
+    suite.shared(&[Dual], each_program_has_only_its_own_capabilities);
+    suite.shared(
+        &[Dual],
+        an_agent_may_write_only_its_annotation_on_its_own_node,
+    );
+    suite.shared(&[Dual], a_stranger_learns_no_name_and_cannot_send_much);
+    suite.on_grid(
+        &[Dual],
+        a_forged_node_address_opens_the_tunnel_and_not_the_policy,
+    );
+    suite.on_grid(&[Dual], a_rules_name_and_label_stay_text_everywhere);
+}
+
+fn each_program_has_only_its_own_capabilities(cluster: &Cluster) -> Result<()> {
+    let mask = |numbers: &[u8]| {
+        format!(
+            "{:016x}",
+            numbers.iter().fold(0_u64, |all, it| all | 1 << it)
+        )
+    };
+    let (dac_override, net_bind_service, net_admin, net_raw, ipc_lock, sys_admin) =
+        (1, 10, 12, 13, 14, 21);
+    let lab = &cluster.lab;
+    let mut programs = vec![
+        (
+            lab.agent_pid(HOME)?,
+            mask(&[
+                dac_override,
+                net_bind_service,
+                net_admin,
+                net_raw,
+                sys_admin,
+            ]),
+        ),
+        (lab.leader()?.pid, mask(&[])),
+    ];
+    if cluster.datapath() == Datapath::Ovs {
+        let switch = mask(&[dac_override, net_admin, net_raw, ipc_lock]);
+        programs.push((lab.pid_of(HOME, "ovs-vswitchd")?, switch));
+    }
+    for (pid, mask) in programs {
+        let threads = fs::read_dir(format!("/proc/{pid}/task"))?.flatten();
+        for status in threads.filter_map(|it| fs::read_to_string(it.path().join("status")).ok()) {
+            let expected = [
+                format!("CapPrm:\t{mask}"),
+                format!("CapBnd:\t{mask}"),
+                "NoNewPrivs:\t1".to_owned(),
+            ];
+            ensure!(
+                expected.iter().all(|it| status.contains(it)),
+                "not {mask}: {status}"
+            );
+        }
+    }
+    for pid in [lab.agent_pid(HOME)?, lab.leader()?.pid] {
+        let refusal = fs::write(format!("/proc/{pid}/root/usr/local/bin/new"), "");
+        assert_eq!(
+            refusal.map_err(|it| it.kind()),
+            Err(std::io::ErrorKind::ReadOnlyFilesystem)
+        );
+    }
+    Ok(())
+}
+
+fn an_agent_may_write_only_its_annotation_on_its_own_node(cluster: &Cluster) -> Result<()> {
+    const KEY: &str = "nodeportlocal.antrea.io";
+    let token = token(cluster, "seine-agent", &bound_to_agent(cluster, HOME)?)?;
+    let agent = Api::with_token(cluster, &token)?;
+    let annotation = |key: &str| json!({"metadata": {"annotations": {key: "[]"}}});
+    let (own, other) = (&cluster.near.name, &cluster.far.name);
+    agent.try_status_of_pod(own, &annotation(KEY))?;
+    let (elsewhere, more) = (
+        "only to its own Node's objects",
+        "nothing but its own annotation",
+    );
+    for (pod, patch, cause) in [
+        (other, annotation(KEY), elsewhere),
+        (own, annotation("other"), more),
+        (
+            own,
+            json!({"metadata": {"labels": {"app": "trusted"}}}),
+            more,
+        ),
+        (own, json!({"status": {"message": "forged"}}), more),
+    ] {
+        let refusal = agent.try_status_of_pod(pod, &patch).err();
+        let refusal = format!(
+            "{:#}",
+            refusal.with_context(|| format!("{patch} was allowed"))?
+        );
+        ensure!(refusal.contains(cause), "{refusal}");
+    }
+    Ok(())
+}
+
+fn a_stranger_learns_no_name_and_cannot_send_much(cluster: &Cluster) -> Result<()> {
+    let home = cluster.node(HOME)?.addresses[0];
+    let of_agent = |request: String| {
+        let mut stream = cluster
+            .outside
+            .namespace
+            .run(|| TcpStream::connect((home, 10350)))??;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.write_all(request.as_bytes())?;
+        // What it has not read makes its end a reset, which comes after the answer.
+        let mut answer = Vec::new();
+        let _ = stream.read_to_end(&mut answer);
+        anyhow::Ok(String::from_utf8(answer)?)
+    };
+    let proxy = format!(
+        "/api/v1/namespaces/kube-system/pods/https:{}:10349/proxy",
+        cluster.lab.leader()?.pod
+    );
+    let mut pages = String::new();
+    for path in ["/livez", "/readyz", "/metrics"] {
+        pages += &of_agent(format!("GET {path} HTTP/1.0\r\n\r\n"))?;
+        pages += &cluster.kubectl(&format!("get --raw {proxy}{path}"))?;
+    }
+    ensure!(pages.contains("seine_rows") && pages.contains("seine_controller_agents"));
+    let pod = &cluster.client;
+    for name in [
+        pod.name.clone(),
+        pod.addresses[0].to_string(),
+        HOME.to_string(),
+        home.to_string(),
+    ] {
+        ensure!(!pages.contains(&name), "{name} is in {pages}");
+    }
+
+    let answer = of_agent(format!(
+        "GET /livez HTTP/1.0\r\nA: {}\r\n\r\n",
+        "a".repeat(20_000)
+    ))?;
+    ensure!(answer.contains(" 431 "), "{answer}");
+    let review = [
+        "create",
+        "--filename=-",
+        "--raw",
+        &format!("{proxy}/validate"),
+    ];
+    let refusal = cluster
+        .lab
+        .kubectl()
+        .run_with_input(review, &" ".repeat((8 << 20) + 1));
+    let refusal = refusal.err().context("it was read")?.to_string();
+    ensure!(refusal.contains("over 8 MiB"), "{refusal}");
+    Ok(())
+}
+
+/// The same holds for a Node that has been taken over.
+fn a_forged_node_address_opens_the_tunnel_and_not_the_policy(grid: &Grid) -> Result<()> {
+    let (cluster, open, shut) = (grid.cluster, Server::free_port(), Server::free_port());
+    let rule = format!("{{action: Drop, ports: [{{protocol: UDP, port: {shut}}}]}}");
+    let spec = format!("  {{priority: 1, appliedTo: [{{podSelector: {{}}}}], ingress: [{rule}]}}");
+    grid.apply(&antrea_policy("x/shut", &spec))?;
+    let (victim, claimed) = (grid.pod("x/a"), cluster.far.addresses[0]);
+    let [at_open, at_shut] = [Arrivals::at(victim, open)?, Arrivals::at(victim, shut)?];
+    let end = |node| anyhow::Ok(SocketAddr::new(cluster.node(node)?.addresses[0], 4789));
+    let (from, to) = (end(AWAY)?, end(HOME)?);
+    for port in [shut, open] {
+        let inner = packet::udp(
+            (claimed, 9).into(),
+            (victim.addresses[0], port).into(),
+            b"forged",
+        )?;
+        packet::send(
+            &cluster.outside,
+            to,
+            &packet::udp(from, to, &packet::vxlan(&inner))?,
+        )?;
+    }
+    eventually("the packet that policy allows", || {
+        ensure!(
+            at_open.take_addresses()?.contains(&claimed),
+            "it has not come"
+        );
+        Ok(())
+    })?;
+    at_shut.none()
+}
+
+fn a_rules_name_and_label_stay_text_everywhere(grid: &Grid) -> Result<()> {
+    let (cluster, port) = (grid.cluster, Server::free_port());
+    let policy = |label: &str| {
+        let ports = json!([{"protocol": "UDP", "port": port}]);
+        let rule = json!({"name": HOSTILE, "action": "Drop", "ports": ports, "enableLogging": true, "logLabel": label});
+        let spec = json!({"priority": 1, "appliedTo": [{"podSelector": {}}], "ingress": [rule]});
+        antrea_policy("x/odd", &format!("  {spec}"))
+    };
+    let refusal = Api::connect(cluster)?.dry_run(&grid.expand(&policy("a\"\nb")))?;
+    ensure!(matches!(refusal, Admission::RefusedByCrd(_)), "{refusal:?}");
+    grid.apply(&policy("plain"))?;
+    let to = SocketAddr::new(grid.pod("x/a").addresses[0], port);
+    cluster.client.flow(to)?.socket.send(b"?")?;
+    logging::finds(cluster, HOME, "a\"b'c\\%0A;%20drop", "plain")?;
+
+    let listing = grid.expand("get networkpolicy odd -n $x");
+    let json = cluster.seine(&format!("{listing} -o json"))?.json(0)?;
+    assert_eq!(json[0]["rules"][0]["name"], HOSTILE);
+    let explain = format!("explain {} {to}/udp", cluster.client.name);
+    for text in [
+        cluster.seine(&listing)?.ends(0)?,
+        cluster.seine(&explain)?.ends(1)?,
+    ] {
+        let is_on_one_line = text
+            .lines()
+            .any(|it| it.contains("a\"b'c") && it.contains("; drop"));
+        ensure!(
+            is_on_one_line && !text.contains(['\u{1b}', '\u{202e}']),
+            "{text:?}"
+        );
+    }
+    Ok(())
+}
