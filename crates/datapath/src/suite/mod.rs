@@ -218,6 +218,7 @@ behaviours! {
         redirects_router_advertisements_and_multicast_go_nowhere,
     }
     policy_changes {
+        a_pod_that_is_being_removed_gets_nothing_past_its_rules,
         an_answered_connection_stays_but_carries_no_new_one,
         an_unanswered_connection_ends_whichever_end_sends_next,
         a_flow_that_is_now_denied_ends_and_its_server_cannot_reopen_it,

@@ -270,3 +270,29 @@ pub fn policy_holds_over_restarts_and_while_it_is_not_in_sync(backend: Backend) 
         node.restart(backend, plan.limits);
     });
 }
+
+/// A datapath that caches may check a packet's source before the removal, and judge it after.
+pub fn a_pod_that_is_being_removed_gets_nothing_past_its_rules(backend: Backend) {
+    let bed = Bed::with(backend, Plan::one_node());
+    let (node, server) = (&bed.nodes[0], bed.nodes[0].pod());
+    let (far, address) = (server.take_over(), server.address(Family::V4));
+    for _ in 0..backend.times(10) {
+        let client = node.pod();
+        node.govern(&client, &[default_deny(Egress)]);
+        let socket = client.socket(client.unused(Family::V4), socket2::Type::DGRAM, None);
+        let mut ports = (1..=u16::MAX).cycle();
+        let send = || {
+            let to = SocketAddr::new(address, ports.next().unwrap());
+            // It fails once the link has gone.
+            let _ = socket.send_to(b"denied", &to.into());
+        };
+        let before = node.dropped(DropReason::EgressPolicy);
+        repeat_during(send, || {
+            eventually("a denial", || {
+                node.dropped(DropReason::EgressPolicy) > before
+            });
+            node.remove(&client);
+        });
+        assert_eq!(far.drain(), []);
+    }
+}

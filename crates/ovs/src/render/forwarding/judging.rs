@@ -128,9 +128,12 @@ fn egress(node: &NodeNetwork) -> Vec<Flow> {
     let deny = || count().chain([blame(DropReason::EgressPolicy), DENIED.call()]);
     let counted_before = (allowed().and(client(Side::Host))).is(reg::CAME_UNJUDGED, false);
     let missing = is(reg::VERDICT, Verdict::Missing);
+    let from_pod = on(Link::pod_bit(reg::CLIENT_LINK)).is(reg::REPLY, false);
     let mut flows = Vec::from(gate(EGRESS));
     flows.extend([
         EGRESS.flow(200, on(HAS_SUBJECT), judge),
+        // A cached flow has let it in, and its Pod's flows have gone since.
+        EGRESS.flow(150, from_pod, drop_as(DropReason::PolicyMissing)),
         EGRESS.flow(
             100,
             on(reg::CAME_UNJUDGED),
