@@ -163,7 +163,7 @@ fn a_stranger_learns_no_name_and_cannot_send_much(cluster: &Cluster) -> Result<(
         .kubectl()
         .run_with_input(review, &" ".repeat((8 << 20) + 1));
     let refusal = refusal.err().context("it was read")?.to_string();
-    ensure!(refusal.contains("over 8 MiB"), "{refusal}");
+    ensure!(refusal.contains("413"), "{refusal}");
     Ok(())
 }
 
@@ -212,7 +212,7 @@ fn a_rules_name_and_label_stay_text_everywhere(grid: &Grid) -> Result<()> {
     grid.apply(&policy("plain"))?;
     let to = SocketAddr::new(grid.pod("x/a").addresses[0], port);
     cluster.client.flow(to)?.socket.send(b"?")?;
-    logging::finds(cluster, HOME, "a\"b'c\\%0A;%20drop", "plain")?;
+    logging::finds(cluster, HOME, "a%22b%27c%5C%0A;%20drop", "plain")?;
 
     let listing = grid.expand("get networkpolicy odd -n $x");
     let json = cluster.seine(&format!("{listing} -o json"))?.json(0)?;

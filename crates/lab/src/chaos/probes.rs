@@ -31,6 +31,7 @@ static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 struct Probe {
     sender: String,
     role: u8,
+    dialled: IpAddr,
     sent: Duration,
 }
 
@@ -54,6 +55,7 @@ fn send(socket: &UdpSocket, me: &Member, to: IpAddr, port: u16) -> bool {
     let probe = Probe {
         sender: me.name.clone(),
         role: me.role.0,
+        dialled: to,
         sent: EPOCH.elapsed(),
     };
     let to = match to {
@@ -130,8 +132,8 @@ fn judge(run: &Run<'_>, me: &Member, port: u16, probe: &Probe, source: IpAddr) {
         Some((realized, current)) => run.record.fail(
             Check::Policy,
             format_args!(
-                "{} ({source}) reached {} on {} at port {port}, which generations {realized} and {current} deny",
-                probe.sender, me.name, me.node
+                "{} ({source}) reached {} on {} by {}:{port}, which generations {realized} and {current} deny",
+                probe.sender, me.name, me.node, probe.dialled
             ),
         ),
     }
