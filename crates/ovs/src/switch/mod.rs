@@ -9,11 +9,11 @@ use std::{io, mem};
 
 pub use self::wire::Selection;
 use self::wire::Wire;
-use crate::Options;
 use crate::daemon::{Control, Error, RunDir};
 use crate::install::{Bundle, Installed, Listed};
 use crate::openflow::GroupId;
 use crate::render::trap::{ANSWER_METER, LOG_METER, WATCH_METER};
+use crate::{DatapathType, Options};
 
 /// Rejects, refusals and advertisements a second. The agent can make several times as many.
 const ANSWER_RATE: u32 = 10_000;
@@ -28,7 +28,12 @@ pub struct Switch {
 
 impl Switch {
     /// `control` was connected before the bridge was made, so that a restart since then shows.
-    pub fn new(options: &Options, control: Control, is_waiting: bool) -> Result<Self, Error> {
+    pub fn new(options: &Options, mut control: Control, is_waiting: bool) -> Result<Self, Error> {
+        if options.datapath == DatapathType::Netdev {
+            // Where two cached flows overlap, 3.1.0 can give new actions to the wrong one, which
+            // lets denied packets pass. Flows without wildcards never overlap.
+            control.call("upcall/disable-megaflows", &[])?;
+        }
         let switch = Self {
             run_dir: options.run_dir.clone(),
             socket: options.run_dir.management_socket(&options.bridge),
