@@ -42,8 +42,8 @@ impl Process {
 
     /// Its sockets that have a port and no peer. One that is only bound is in no list of the kernel's.
     pub fn served_ports(&self) -> Result<Vec<String>> {
-        // SAFETY: each of the two calls gives a new descriptor, or -1.
         let own = |result: libc::c_long| {
+            // SAFETY: each of the two calls gives a new descriptor, or -1.
             (result >= 0).then(|| unsafe { OwnedFd::from_raw_fd(result as RawFd) })
         };
         // SAFETY: it takes numbers only.

@@ -178,23 +178,8 @@ fn flows(lab: &Lab, node: Node, add: &mut impl FnMut(&str, String)) -> Result<()
             &format!("ovs-ofctl -O OpenFlow15 --no-stats --no-names {what} br-int"),
         )
     };
-    for flow in ask("dump-flows")?
-        .lines()
-        .filter(|it| !it.contains("_timeout="))
-    {
-        let flow = flow
-            .trim_start()
-            .split_once("cookie=")
-            .map_or(flow, |(_, rest)| {
-                rest.split_once(", ").map_or(rest, |(_, rest)| rest)
-            });
-        let table = flow
-            .strip_prefix("table=")
-            .and_then(|it| it.split(',').next());
-        add(
-            &format!("the table {}", table.unwrap_or("0")),
-            without_free_numbers(flow),
-        );
+    for (table, flow) in super::flows::comparable(&ask("dump-flows")?) {
+        add(&format!("the table {table}"), flow);
     }
     for group in ask("dump-groups")?
         .lines()
@@ -203,10 +188,6 @@ fn flows(lab: &Lab, node: Node, add: &mut impl FnMut(&str, String)) -> Result<()
         add("groups", group.trim().to_owned());
     }
     Ok(())
-}
-
-fn without_free_numbers(flow: &str) -> String {
-    flow.to_owned()
 }
 
 /// What one has more often than the other, with `-` for `old` and `+` for `new`.

@@ -9,6 +9,7 @@ mod churn;
 mod connections;
 mod disk;
 mod faults;
+mod flows;
 mod kernel;
 mod plan;
 mod policy;
