@@ -7,9 +7,8 @@ use rustix::io::Errno;
 use rustix::thread::{self, CapabilitySet as Set, CapabilitySets};
 
 /// `docs/security.md` says what each is for.
-const NETWORK: Set = Set::NET_ADMIN.union(Set::NET_RAW).union(Set::DAC_OVERRIDE);
-pub const AGENT: Set = NETWORK.union(Set::SYS_ADMIN).union(Set::NET_BIND_SERVICE);
-pub const SWITCH: Set = NETWORK.union(Set::IPC_LOCK);
+pub const SWITCH: Set = Set::NET_ADMIN.union(Set::NET_RAW).union(Set::DAC_OVERRIDE);
+pub const AGENT: Set = SWITCH.union(Set::SYS_ADMIN).union(Set::NET_BIND_SERVICE);
 
 /// For the programs that it runs too. It must come before any thread starts, as each has its own.
 pub fn keep_only(needed: Set) -> Result<()> {

@@ -38,8 +38,7 @@ fn each_program_has_only_its_own_capabilities(cluster: &Cluster) -> Result<()> {
             numbers.iter().fold(0_u64, |all, it| all | 1 << it)
         )
     };
-    let (dac_override, net_bind_service, net_admin, net_raw, ipc_lock, sys_admin) =
-        (1, 10, 12, 13, 14, 21);
+    let (dac_override, net_bind_service, net_admin, net_raw, sys_admin) = (1, 10, 12, 13, 21);
     let lab = &cluster.lab;
     let mut programs = vec![
         (
@@ -55,7 +54,7 @@ fn each_program_has_only_its_own_capabilities(cluster: &Cluster) -> Result<()> {
         (lab.leader()?.pid, mask(&[])),
     ];
     if cluster.datapath() == Datapath::Ovs {
-        let switch = mask(&[dac_override, net_admin, net_raw, ipc_lock]);
+        let switch = mask(&[dac_override, net_admin, net_raw]);
         programs.push((lab.pid_of(HOME, "ovs-vswitchd")?, switch));
     }
     for (pid, mask) in programs {
