@@ -40,6 +40,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 pub use crate::error::Error;
 use crate::inspection::{Inspector, Watchers};
+pub use crate::node_port_local::annotation as port_annotation;
 pub use crate::peers::NodeInfo;
 pub use crate::proxy::{Served, serve as service_rows};
 use crate::readiness::Readiness;

@@ -167,9 +167,11 @@ fn the_values_give_the_agent_the_config_that_they_came_from() {
     use seine_api::config::AgentConfig;
 
     let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
-    for sample in ["defaults.conf", "tuned.conf"] {
+    let sample = |name| fs::read(checkout.join("crates/api/tests/config").join(name)).unwrap();
+    let quoted = br#"{apiPort: "10360", noSNAT: " Yes", tunnelType: "vxlan ", featureGates: {Egress: "false"},
+        antreaProxy: {serviceProxyName: "7"}}"#;
+    for original in [sample("defaults.conf"), sample("tuned.conf"), quoted.into()] {
         let folder = tempfile::tempdir().unwrap();
-        let original = fs::read(checkout.join("crates/api/tests/config").join(sample)).unwrap();
         fs::write(folder.path().join("antrea-agent.conf"), &original).unwrap();
         let (code, plan, complaint) = run(
             Path::new(SEINE),

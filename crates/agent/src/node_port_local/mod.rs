@@ -1,7 +1,7 @@
 //! NodePortLocal: a port of this Node for each port of a local Pod that an annotated Service
 //! selects, published in the Pod's annotation. This file joins the index to the world.
 
-mod annotation;
+pub mod annotation;
 mod index;
 mod objects;
 mod publisher;

@@ -19,3 +19,4 @@ pub use agent::{
 };
 pub use controller::ControllerConfig;
 pub use error::ConfigError;
+pub use scalar::{boolean, number};

@@ -7,9 +7,11 @@ use anyhow::{Context, Result, bail, ensure};
 use indicatif::ProgressBar;
 use k8s_openapi::api::core::v1::{Namespace, Service};
 use regex::bytes::{Regex, RegexBuilder};
+use seine_agent::port_annotation;
 use seine_api::config::AgentConfig;
 use seine_api::crd;
-use serde_json::{Value, json};
+use seine_model::Protocol;
+use serde_json::json;
 
 use super::probe::{Dialled, Greeting, How, SMALL};
 use super::stage::{Actor, Cast, OTHER_PORT, PORT, SERVICE_PORT, Stage, suffix};
@@ -247,18 +249,12 @@ impl Trial<'_> {
         let Cast { far, host, .. } = &self.cast;
         let annotated = within(self.args.network_policy_delay, async || {
             let pod = self.stage.pod(far.name).await?;
-            let text = pod["metadata"]["annotations"]["nodeportlocal.antrea.io"].as_str();
-            let entries: Vec<Value> =
-                serde_json::from_str(text.context("the Pod got no annotation: see its Events")?)?;
-            let entry = entries
-                .iter()
-                .find(|it| it["protocol"] == "tcp")
-                .context("its annotation has no TCP port")?;
-            let address = entry["nodeIP"].as_str().unwrap_or_default().parse()?;
-            Ok(SocketAddr::new(
-                address,
-                entry["nodePort"].as_u64().unwrap_or(0).try_into()?,
-            ))
+            let text = pod["metadata"]["annotations"][port_annotation::KEY].as_str();
+            let entries =
+                port_annotation::parse(text.context("the Pod got no annotation: see its Events")?);
+            let entry = entries.iter().find(|it| it.protocol == Protocol::Tcp);
+            let entry = entry.context("its annotation has no TCP port")?;
+            Ok(SocketAddr::new(entry.node_ip, entry.node_port))
         });
         let to = annotated.await?;
         self.until(

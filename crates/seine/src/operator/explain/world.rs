@@ -7,14 +7,13 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
-use seine_agent::{NodeInfo, Served, service_rows};
+use seine_agent::{NodeInfo, Served, port_annotation, service_rows};
 use seine_api::config::{AgentConfig, ProxyAllConfig, ProxyConfig};
 use seine_api::query::Name;
 use seine_controller::project;
 use seine_model::{Family, Frontend, Protocol};
 use seine_policy::Input;
 use seine_policy::reference::Cluster;
-use serde::Deserialize;
 
 use super::policies::{Policies, namespaced};
 use crate::operator::api::{Among, Api};
@@ -328,21 +327,11 @@ fn host_port(pod: &core::Pod, dialled: Frontend) -> Option<u16> {
 }
 
 fn local_port(pod: &core::Pod, dialled: Frontend) -> Option<u16> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Entry {
-        pod_port: u16,
-        #[serde(rename = "nodeIP")]
-        node_ip: IpAddr,
-        node_port: u16,
-        protocol: String,
-    }
-    let entries: Vec<Entry> =
-        serde_json::from_str(pod.annotations().get("nodeportlocal.antrea.io")?).ok()?;
+    let entries = port_annotation::parse(pod.annotations().get(port_annotation::KEY)?);
     let found = entries.into_iter().find(|it| {
         it.node_port == dialled.address.port()
             && Family::of(it.node_ip) == dialled.family()
-            && it.protocol.eq_ignore_ascii_case(dialled.protocol.name())
+            && it.protocol == dialled.protocol
     });
     found.map(|it| it.pod_port)
 }

@@ -1,6 +1,7 @@
 //! Antrea's two config files, as values for Seine's chart.
 
 use anyhow::{Context, Result, ensure};
+use seine_api::config;
 use serde_json::{Map, Value, json};
 
 use super::inventory::{AGENT_FILE, CONTROLLER_FILE, Inventory};
@@ -28,6 +29,32 @@ const AT_THE_TOP: [&str; 19] = [
     "tunnelPort",
     "tunnelType",
 ];
+
+const SCHEMA: &str = include_str!("../../../../../chart/values.schema.json");
+
+/// A config may have quotes and spaces around a scalar, where the chart's `schema` wants its type.
+fn retype(value: &mut Value, schema: &Value, root: &Value) {
+    let named = schema["$ref"]
+        .as_str()
+        .and_then(|it| root.pointer(it.strip_prefix('#')?));
+    let schema = named.unwrap_or(schema);
+    match value {
+        Value::Object(fields) => {
+            (fields.iter_mut()).for_each(|(key, it)| retype(it, &schema["properties"][key], root))
+        }
+        Value::String(text) => {
+            let (text, kind) = (text.trim(), &schema["type"]);
+            let typed = match kind.as_str().or(kind[0].as_str()) {
+                Some("boolean") => config::boolean(text).map(Value::from),
+                Some("integer") => config::number(text, 0..=u64::MAX).map(Value::from),
+                _ => Ok(text.into()),
+            };
+            // The plan lists what the agent would refuse.
+            *value = typed.unwrap_or_else(|_| text.into());
+        }
+        _ => {}
+    }
+}
 
 /// Without the keys that are left empty, which Helm would take for their removal.
 fn pruned(value: &Value) -> Option<Value> {
@@ -98,5 +125,7 @@ pub fn of(inventory: &Inventory) -> Result<Value> {
     if inventory.is_whole && inventory.of_kind("Node").count() == 1 {
         values["controller"]["replicas"] = 1.into();
     }
-    Ok(pruned(&values.into()).unwrap_or_default())
+    let (mut values, schema) = (values.into(), serde_json::from_str(SCHEMA)?);
+    retype(&mut values, &schema, &schema);
+    Ok(pruned(&values).unwrap_or_default())
 }
