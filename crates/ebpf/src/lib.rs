@@ -116,6 +116,7 @@ impl Ebpf {
         // after it. So the long first copy is followed by a short one, of what changed meanwhile.
         let mut copied = Copied::default();
         self.import_connections(&mut copied)?;
+        self.retiring.catch_up()?;
         self.import_connections(&mut copied)?;
         self.node
             .set_moving_connections(Connections::is_moving(&self.retiring)?)?;

@@ -9,7 +9,7 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use libbpf_rs::{MapCore, MapFlags, MapHandle, OpenObject};
+use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, OpenObject};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
@@ -24,6 +24,8 @@ pub const FOLDER: &str = "seine";
 /// The second leads to slots of the first, so they are replaced together, and not entry by entry.
 const CONNECTIONS: &str = "connections";
 const FLOWS: &str = "flows";
+/// The old programs write to these until they are replaced, which can be long after the first copy.
+const LIVE: [&str; 3] = ["affinities", "datagrams", "rule_counts"];
 
 pub struct Pins {
     folder: PathBuf,
@@ -102,6 +104,10 @@ impl Pins {
             let is_taken = place.usual.exists()
                 && (must_move
                     || !Layout::of_pinned(&open_pinned(&place.usual)?)?.matches(&place.layout));
+            if place.name == FLOWS && is_taken && !must_move && !interim.exists() {
+                // Only a table of connections that is imported fills it.
+                return Err(Error::Layout { name: FLOWS.into() });
+            }
             place.interim = (is_taken || interim.exists()).then_some(interim);
             if place.name == CONNECTIONS {
                 table = Some((digest, place.interim.is_some()));
@@ -118,26 +124,37 @@ impl Pins {
     /// Once the maps exist. Fills those that have a new layout from the old.
     pub fn adopt(self) -> Result<Retiring, Error> {
         for place in &self.places {
-            if let Some(interim) = &place.interim
-                && ![CONNECTIONS, FLOWS].contains(&&*place.name)
-            {
+            if place.interim.is_some() && ![CONNECTIONS, FLOWS].contains(&&*place.name) {
                 tracing::info!(
                     map = place.name,
                     "converting a map to this release's layout"
                 );
-                Former::open(&place.usual, &place.layout)?.copy_to(&open_pinned(interim)?)?;
+                place.convert()?;
             }
         }
         let mut paths = listed(&self.folder)?;
         paths.retain(|path| self.places.iter().all(|it| it.path() != path));
         let places = self.places;
-        Ok(Retiring { paths, places })
+        Ok(Retiring {
+            paths,
+            places,
+            has_caught_up: false,
+        })
     }
 }
 
 impl Place {
     fn path(&self) -> &Path {
         self.interim.as_ref().unwrap_or(&self.usual)
+    }
+
+    fn convert(&self) -> Result<(), Error> {
+        match &self.interim {
+            Some(interim) => {
+                Former::open(&self.usual, &self.layout)?.copy_to(&open_pinned(interim)?)
+            }
+            None => Ok(()),
+        }
     }
 }
 
@@ -152,7 +169,9 @@ impl Former {
     fn open(path: &Path, wanted: &Layout) -> Result<Self, Error> {
         let map = open_pinned(path)?;
         let found = Layout::of_pinned(&map)?;
-        let key = Conversion::between(&found.key, &wanted.key);
+        // A prefix's length counts bits of the key as it was, so it would come to match others.
+        let key = Conversion::between(&found.key, &wanted.key)
+            .filter(|_| map.map_type() != MapType::LpmTrie || found.key == wanted.key);
         match key.zip(Conversion::between(&found.value, &wanted.value)) {
             Some((key, value)) => Ok(Self { map, key, value }),
             None => Err(Error::Layout {
@@ -203,6 +222,7 @@ impl Former {
 pub struct Retiring {
     paths: Vec<PathBuf>,
     places: Vec<Place>,
+    has_caught_up: bool,
 }
 
 impl Retiring {
@@ -216,6 +236,17 @@ impl Retiring {
             }
         }
         Ok(maps)
+    }
+
+    /// Just before the programs are replaced. A second attempt at that finds some of ours running,
+    /// and so copies nothing.
+    pub fn catch_up(&mut self) -> Result<(), Error> {
+        if !self.has_caught_up {
+            let mut live = self.places.iter().filter(|it| LIVE.contains(&&*it.name));
+            live.try_for_each(Place::convert)?;
+            self.has_caught_up = true;
+        }
+        Ok(())
     }
 
     /// Once no program uses them.

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use libbpf_rs::{MapCore, MapFlags, ObjectBuilder};
-use seine_datapath::suite::bed::{Bed, cases, limits};
+use libbpf_rs::{MapCore, MapFlags, Object, ObjectBuilder};
+use seine_datapath::suite::bed::{Bed, Plan, cases, limits};
 use seine_model::Kind;
 
 use crate::capacity::pins;
@@ -22,15 +22,26 @@ struct {
 } pods __attribute__((section(".maps"), used));
 "#;
 
-/// In the calling thread's namespaces.
-fn pin_pods_in_the_other_layout() {
+/// A trie whose key has another field before the address, and flows with a wider slot.
+const INCONVERTIBLE: [(&str, &str); 2] = [
+    ("peers", "struct key { unsigned length, other, word[4]; }; struct value { unsigned word[4]; };
+        struct { int (*type)[11], (*max_entries)[1], (*map_flags)[1]; struct key *key; struct value *value; }"),
+    ("flows", "struct { int (*type)[1], (*max_entries)[1]; unsigned *key; unsigned long long *value; }"),
+];
+
+/// This and the next in the calling thread's namespaces.
+fn load(text: &str) -> Object {
     let [source, object] = ["/run/other.c", "/run/other.o"];
-    fs::write(source, OTHER).unwrap();
+    fs::write(source, text).unwrap();
     let mut clang = Command::new(env::var_os("CLANG").unwrap_or("clang".into()));
     let compiled = clang.args(["--target=bpf", "-g", "-c", source, "-o", object]);
     assert!(compiled.status().unwrap().success());
     let object = ObjectBuilder::default().open_file(object).unwrap();
-    let mut object = object.load().unwrap();
+    object.load().unwrap()
+}
+
+fn pin_pods_in_the_other_layout() {
+    let mut object = load(OTHER);
     let mut map = object.maps_mut().next().unwrap();
 
     let listed = seine_ebpf::list_pinned(Path::new(BPFFS), |name| name == "pods").unwrap();
@@ -71,4 +82,27 @@ fn a_map_of_another_layout_is_converted_even_if_an_agent_dies_on_the_way() {
     };
     assert_eq!(of_pods(pins(node)), of_pods(before));
     bed.assert_no_drops();
+}
+
+#[test]
+fn a_layout_that_cannot_be_converted_is_refused_and_the_old_programs_carry_on() {
+    for (name, definition) in INCONVERTIBLE {
+        let bed = Bed::new(EBPF);
+        let (node, (client, pods)) = (&bed.nodes[0], bed.pods());
+        let pin = pins(node).into_iter().find(|it| it.starts_with(name));
+        let (path, state) = (format!("{BPFFS}/seine/v1/{}", pin.unwrap()), node.stop());
+        node.run(|| {
+            let section = r#"__attribute__((section(".maps"), used))"#;
+            let mut object = load(&format!("{definition} {name} {section};"));
+            fs::remove_file(&path).unwrap();
+            object.maps_mut().next().unwrap().pin(&path).unwrap();
+        });
+        let refusal = node.open(EBPF, Plan::default().limits, &state).unwrap_err();
+        let expected = format!("map {name} has a layout");
+        assert!(refusal.to_string().contains(&expected), "{refusal}");
+        for (family, pod) in cases(&pods) {
+            let server = pod.serve(family);
+            client.reach(server.address, &server);
+        }
+    }
 }
