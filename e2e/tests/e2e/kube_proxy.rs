@@ -122,7 +122,15 @@ fn with_the_proxy_off_kube_proxy_serves_pods(cluster: &Cluster) -> Result<()> {
     assert_eq!(cluster.agent(HOME).entries("services")?, 0);
     let mut rights = permissions::of_agent(cluster)?;
     rights.retain(|right| !permissions::is_for_egress(right));
-    assert_eq!(rights, ["list nodes", "watch nodes"]);
+    let expected = [
+        "create antreaagentinfos.antrea",
+        "create events",
+        "get antreaagentinfos.antrea",
+        "list nodes",
+        "update antreaagentinfos.antrea",
+        "watch nodes",
+    ];
+    assert_eq!(rights, expected);
     Ok(())
 }
 

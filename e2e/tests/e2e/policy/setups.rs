@@ -140,6 +140,9 @@ fn with_the_gate_off_only_kubernetes_policies_count(cluster: &Cluster) -> Result
     })?;
     let mut rights = permissions::of_controller(cluster)?;
     rights.retain(|right| !permissions::is_for_egress(right));
-    assert_eq!(rights.iter().find(|right| right.contains(".antrea")), None);
+    rights.retain(|right| right.contains(".antrea"));
+    let own_info =
+        ["create", "get", "update"].map(|it| format!("{it} antreacontrollerinfos.antrea"));
+    assert_eq!(rights, own_info);
     Ok(())
 }
