@@ -15,7 +15,7 @@ spec:
       expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:seine-agent"
   variables:
     - name: node
-      expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"].orValue([""])[0]
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([""])[0]
     - name: isPod
       expression: request.resource.resource == "pods"
     - name: key
@@ -27,7 +27,8 @@ spec:
   validations:
     - message: an agent may write only to its own Node's objects
       reason: Forbidden
-      expression: '(variables.isPod ? object.spec.?nodeName.orValue("?") : object.metadata.name) == variables.node'
+      # A token names no Node if it is bound to no Pod, or if ServiceAccountTokenPodNodeInfo is off.
+      expression: 'variables.node == "" || (variables.isPod ? object.spec.?nodeName.orValue("?") : object.metadata.name) == variables.node'
     - message: an agent may change nothing but its own annotation
       reason: Forbidden
       expression: >-

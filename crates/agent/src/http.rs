@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -14,7 +14,6 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::Error;
@@ -32,24 +31,8 @@ pub fn listen(port: u16) -> Result<TcpListener, Error> {
     bind((Ipv6Addr::UNSPECIFIED, port).into()).map_err(|source| Error::Listen { port, source })
 }
 
-/// Either unspecified address means every address, of both families where the kernel has IPv6.
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let open = |address: SocketAddr| {
-        Socket::new(Domain::for_address(address), Type::STREAM, None).map(|it| (it, address))
-    };
-    let (socket, address) = match address.ip().is_unspecified() {
-        true => open((Ipv6Addr::UNSPECIFIED, address.port()).into())
-            .or_else(|_| open((Ipv4Addr::UNSPECIFIED, address.port()).into()))?,
-        false => open(address)?,
-    };
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.set_reuse_address(true)?;
-    socket.set_nonblocking(true)?;
-    socket.bind(&address.into())?;
-    socket.listen(BACKLOG)?;
-    TcpListener::from_std(socket.into())
+    seine_api::listener::bind(address, BACKLOG)
 }
 
 pub async fn serve<F: Future<Output = Answer>>(

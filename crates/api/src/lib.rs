@@ -5,6 +5,7 @@ pub mod cni;
 pub mod config;
 pub mod crd;
 pub mod egress;
+pub mod listener;
 pub mod metrics;
 pub mod project;
 pub mod protocol;

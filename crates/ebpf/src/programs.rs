@@ -8,16 +8,13 @@ use std::time::Duration;
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use libbpf_rs::{PrintLevel, Program, ProgramInput, ProgramMut, TC_INGRESS, TcHook};
 use seine_datapath::{DropReason, EGRESS_VNI};
-use seine_model::wiring;
+use seine_model::wiring::{self, FILTER_HANDLE, FILTER_PRIORITY};
 
 use crate::map::Map;
 use crate::pins::Pins;
 use crate::skeleton::{OpenSwitchSkel, SwitchMaps, SwitchSkel, SwitchSkelBuilder, types};
 use crate::{Error, Options};
 
-/// The same on every link and in every version, so that attaching replaces atomically.
-const FILTER_HANDLE: u32 = 1;
-const FILTER_PRIORITY: u32 = 1;
 /// Other programs may share the transport link. Most take the first priorities, and so come first.
 const TRANSPORT_PRIORITY: u32 = 24_080;
 

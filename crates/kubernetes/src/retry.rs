@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use seine_model::WriteError;
+use seine_model::{WriteError, doubling};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// Short, because changes wait this long after the API server is back.
@@ -32,12 +32,10 @@ impl Retry {
     /// Counts a failure, and says how long to wait. It varies, so that Nodes do not retry in step.
     pub fn pause(&mut self) -> Duration {
         self.forget_old_failures();
-        let longest = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(self.failures));
+        let longest = doubling(FIRST_PAUSE, LONGEST_PAUSE, self.failures);
         self.failures = self.failures.saturating_add(1);
         self.last_failure = Some(Instant::now());
-        longest
-            .min(LONGEST_PAUSE)
-            .mul_f64(0.5 + fastrand::f64() / 2.0)
+        longest.mul_f64(0.5 + fastrand::f64() / 2.0)
     }
 
     fn forget_old_failures(&mut self) {

@@ -4,6 +4,7 @@
 
 mod address;
 mod alias;
+mod backoff;
 mod egress;
 mod link;
 mod node;
@@ -17,6 +18,7 @@ pub mod wiring;
 
 pub use address::{DualStack, Family, InvalidPodCidr, PodCidr};
 pub use alias::Alias;
+pub use backoff::doubling;
 pub use egress::{EgressIp, EgressMark, EgressMode, Exit, InvalidEgressMark, Tenure};
 pub use link::{InterfaceName, InvalidInterfaceName, InvalidMtu, MacAddr, Mtu};
 pub use node::{Masquerade, NodeNetwork, Peer, Transport, TransportSelector, Tunnel, TunnelKind};

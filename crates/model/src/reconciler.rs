@@ -56,9 +56,7 @@ struct Retry {
 impl Retry {
     fn after(last: Option<Self>, now: Instant) -> Self {
         let attempts = last.map_or(0, |retry| retry.attempts);
-        let delay = FIRST_RETRY
-            .saturating_mul(1 << attempts.min(16))
-            .min(SLOWEST_RETRY);
+        let delay = crate::doubling(FIRST_RETRY, SLOWEST_RETRY, attempts);
         Self {
             attempts: attempts.saturating_add(1),
             due: now + delay,

@@ -21,6 +21,9 @@ pub const DEFAULT_GATEWAY: &str = "seine-gw0";
 pub const GATEWAY_PORT: &str = "seine-sw0";
 /// The tunnel device, which takes its destination from each packet's metadata.
 pub const TUNNEL: &str = "seine-tun0";
+/// Of Seine's tc filters, in every version and on both datapaths, so that attaching replaces atomically.
+pub const FILTER_HANDLE: u32 = 1;
+pub const FILTER_PRIORITY: u32 = 1;
 /// The network identifier in the tunnel's header.
 pub const TUNNEL_VNI: u32 = 1;
 

@@ -109,6 +109,19 @@ fn an_agent_may_write_only_its_annotation_on_its_own_node(cluster: &Cluster) -> 
         );
         ensure!(refusal.contains(cause), "{refusal}");
     }
+    let info =
+        "{apiVersion: crd.antrea.io/v1beta1, kind: AntreaAgentInfo, metadata: {name: other}}";
+    let refusal = format!("{:?}", agent.dry_run(info));
+    ensure!(refusal.contains(elsewhere), "{refusal}");
+
+    let unbound = cluster.kubectl("create token seine-agent --namespace=kube-system")?;
+    let unbound = Api::with_token(cluster, unbound.trim())?;
+    unbound.try_status_of_pod(other, &annotation(KEY))?;
+    let refusal = format!(
+        "{:?}",
+        unbound.try_status_of_pod(other, &annotation("other"))
+    );
+    ensure!(refusal.contains(more), "{refusal}");
     Ok(())
 }
 

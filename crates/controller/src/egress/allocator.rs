@@ -174,8 +174,8 @@ impl Allocator {
             return false;
         }
         let attempts = self.attempts.entry(write.subject.clone()).or_default();
-        let pause = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(attempts.failures));
-        attempts.again = Some(now + pause.min(LONGEST_PAUSE));
+        let pause = seine_model::doubling(FIRST_PAUSE, LONGEST_PAUSE, attempts.failures);
+        attempts.again = Some(now + pause);
         attempts.failures = attempts.failures.saturating_add(1);
         if let (Outcome::Refused(cause), Subject::Egress(name), Edit::Grant(_) | Edit::Fence) =
             (outcome, &write.subject, &write.edit)

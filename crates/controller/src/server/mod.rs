@@ -4,8 +4,7 @@ mod routes;
 mod strangers;
 
 use std::convert::Infallible;
-use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,9 +12,9 @@ use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::ServerConfig;
+use seine_api::listener;
 use seine_kubernetes::Retry;
 use seine_model::WriteError;
-use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
@@ -52,7 +51,8 @@ impl Server {
             .with_cert_resolver(Arc::new(routes.certificate.clone()));
         tls.alpn_protocols = vec![H2.to_vec(), b"http/1.1".to_vec()];
         Ok(Self {
-            listener: listen(port).map_err(|source| Error::Listen { port, source })?,
+            listener: listener::bind((Ipv6Addr::UNSPECIFIED, port).into(), BACKLOG)
+                .map_err(|source| Error::Listen { port, source })?,
             tls: Arc::new(tls).into(),
             routes: Arc::new(routes),
         })
@@ -82,24 +82,6 @@ impl Server {
             }
         }
     }
-}
-
-fn listen(port: u16) -> io::Result<TcpListener> {
-    let (socket, address) = match Socket::new(Domain::IPV6, Type::STREAM, None) {
-        Ok(socket) => {
-            socket.set_only_v6(false)?;
-            (socket, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))
-        }
-        Err(_) => (
-            Socket::new(Domain::IPV4, Type::STREAM, None)?,
-            (Ipv4Addr::UNSPECIFIED, port).into(),
-        ),
-    };
-    socket.set_reuse_address(true)?;
-    socket.set_nonblocking(true)?;
-    socket.bind(&address.into())?;
-    socket.listen(BACKLOG)?;
-    TcpListener::from_std(socket.into())
 }
 
 async fn serve(

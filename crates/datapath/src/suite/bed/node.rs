@@ -28,7 +28,8 @@ pub struct Node {
     pub backend: Backend,
     // These three end in this order.
     agent: Mutex<Option<Agent>>,
-    daemons: Mutex<Daemons>,
+    /// They run until this is dropped.
+    _daemons: Mutex<Daemons>,
     stack: Stack,
     pods_made: AtomicU8,
     drops_seen: Mutex<BTreeMap<DropReason, u64>>,
@@ -64,7 +65,7 @@ impl Deref for Pod {
 impl Node {
     pub(super) fn new(stack: Stack, network: NodeNetwork, backend: Backend) -> Self {
         Self {
-            daemons: Mutex::new(stack.run(backend.start_daemons)),
+            _daemons: Mutex::new(stack.run(backend.start_daemons)),
             stack,
             network,
             backend,
@@ -72,18 +73,6 @@ impl Node {
             pods_made: AtomicU8::default(),
             drops_seen: Mutex::default(),
         }
-    }
-
-    /// Runs `work` in the Node's namespaces, on the `D` that [`Backend::start_daemons`] returned.
-    pub fn with_daemons<D: 'static, T: Send>(&self, work: impl FnOnce(&mut D) -> T + Send) -> T {
-        self.run(|| {
-            let mut daemons = self.daemons.lock().unwrap();
-            work(
-                daemons
-                    .downcast_mut()
-                    .expect("the daemons are of another type"),
-            )
-        })
     }
 
     pub fn gateway(&self, family: Family) -> IpAddr {

@@ -12,7 +12,10 @@ use libbpf_rs::query::{ProgInfoIter, ProgInfoQueryOptions};
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use libbpf_rs::{ErrorKind, MapCore, MapFlags, MapHandle, PrintLevel, Program, TC_INGRESS, TcHook};
 use nix::net::if_::if_nametoindex;
-use seine_model::wiring::{GATEWAY_DUCT, GATEWAY_MAC, GATEWAY_PORT, PORT_MAC, TUNNEL, TUNNEL_DUCT};
+use seine_model::wiring::{
+    FILTER_HANDLE, FILTER_PRIORITY, GATEWAY_DUCT, GATEWAY_MAC, GATEWAY_PORT, PORT_MAC, TUNNEL,
+    TUNNEL_DUCT,
+};
 use seine_model::{MacAddr, NodeNetwork};
 
 use self::skeleton::{AdapterSkel, AdapterSkelBuilder};
@@ -28,10 +31,6 @@ use crate::edge::name;
 mod skeleton {
     include!(concat!(env!("OUT_DIR"), "/adapter.rs"));
 }
-
-/// The same in every version, and as the eBPF datapath's, so that attaching replaces atomically.
-const FILTER_HANDLE: u32 = 1;
-const FILTER_PRIORITY: u32 = 1;
 
 /// What the programs are loaded for. Links are given by index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,16 +2,17 @@
 
 mod flows;
 mod gossip;
+mod groups;
 mod policies;
 mod rows;
 
 use anyhow::Result;
 use clap::Subcommand;
-
 use seine_api::query::{Request, Scope};
+use serde::Serialize;
 
-use super::Ending;
 use super::session::Session;
+use super::{Ending, Misuse};
 
 #[derive(clap::Args)]
 pub struct Named {
@@ -71,11 +72,9 @@ pub async fn run(session: &Session, resource: Resource) -> Result<Ending> {
     match resource {
         Resource::NetworkPolicy(args) => policies::policies(session, args).await,
         Resource::AppliedToGroup(args) => {
-            policies::groups(session, Request::AppliedToGroups, args).await
+            groups::groups(session, Request::AppliedToGroups, args).await
         }
-        Resource::AddressGroup(args) => {
-            policies::groups(session, Request::AddressGroups, args).await
-        }
+        Resource::AddressGroup(args) => groups::groups(session, Request::AddressGroups, args).await,
         Resource::PodInterface(Named { name }) => rows::interfaces(session, scope(name)).await,
         Resource::Service(Named { name }) => rows::services(session, scope(name)).await,
         Resource::Egress(Named { name }) => gossip::egresses(session, name).await,
@@ -103,4 +102,25 @@ pub fn scope(session: &Session, name: Option<String>) -> Scope {
 /// That nothing has a name which was asked for is bad news. That a list is empty is not.
 fn unless_missing<T>(ending: Ending, name: Option<&String>, found: &[T]) -> Ending {
     ending.max(Ending::bad_if(name.is_some() && found.is_empty()))
+}
+
+fn sort_by_field<T: Serialize>(all: &mut [T], field: Option<&str>) -> Result<()> {
+    let Some(field) = field.filter(|it| !it.is_empty()) else {
+        return Ok(());
+    };
+    let path = field.trim_matches(['{', '}']).trim_start_matches('.');
+    // antctl's objects have their names there.
+    let path = path
+        .trim_start_matches("sourceRef.")
+        .trim_start_matches("metadata.");
+    let pointer = format!("/{}", path.replace('.', "/"));
+    let value = |item: &T| serde_json::to_value(item).ok()?.pointer(&pointer).cloned();
+    if !all.is_empty() && all.iter().all(|it| value(it).is_none()) {
+        return Err(Misuse(format!("--sort-by: -o json has no field {field}")).into());
+    }
+    all.sort_by_cached_key(|item| {
+        let value = value(item).unwrap_or_default();
+        (value.as_f64().map(f64::to_bits), value.to_string())
+    });
+    Ok(())
 }

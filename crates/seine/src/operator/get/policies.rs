@@ -1,11 +1,11 @@
-//! Policies with their counters, and the groups in their rules.
+//! Policies with their counters.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use clap::ValueEnum;
 use seine_api::crd::{Phase, PolicyStatus};
-use seine_api::query::{Group, Lag, Name, NetworkPolicy, PolicyRef, PolicyRule, Request};
+use seine_api::query::{Lag, Name, NetworkPolicy, PolicyRef, PolicyRule, Request};
 use seine_controller::offline::Kind;
 use seine_controller::project::tier_name;
 use seine_model::policy::PolicyKind;
@@ -13,9 +13,9 @@ use seine_policy::{DEFAULT_TIERS, TIER_BASELINE};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Sorted, unless_missing};
+use super::{sort_by_field, unless_missing};
 use crate::operator::api::{Among, code_of};
-use crate::operator::fleet::{OnNode, Program, Role};
+use crate::operator::fleet::{Program, Role};
 use crate::operator::output::{Table, clean, complain, or_blank, some};
 use crate::operator::session::Session;
 use crate::operator::{Ending, Misuse, words};
@@ -315,27 +315,6 @@ async fn sort_by_priority(session: &Session, all: &mut [Policy]) -> Result<()> {
     Ok(())
 }
 
-fn sort_by_field<T: Serialize>(all: &mut [T], field: Option<&str>) -> Result<()> {
-    let Some(field) = field.filter(|it| !it.is_empty()) else {
-        return Ok(());
-    };
-    let path = field.trim_matches(['{', '}']).trim_start_matches('.');
-    // antctl's objects have their names there.
-    let path = path
-        .trim_start_matches("sourceRef.")
-        .trim_start_matches("metadata.");
-    let pointer = format!("/{}", path.replace('.', "/"));
-    let value = |item: &T| serde_json::to_value(item).ok()?.pointer(&pointer).cloned();
-    if !all.is_empty() && all.iter().all(|it| value(it).is_none()) {
-        return Err(Misuse(format!("--sort-by: -o json has no field {field}")).into());
-    }
-    all.sort_by_cached_key(|item| {
-        let value = value(item).unwrap_or_default();
-        (value.as_f64().map(f64::to_bits), value.to_string())
-    });
-    Ok(())
-}
-
 fn text(all: &[Policy]) -> String {
     #[rustfmt::skip]
     let headings = ["POLICY", "STATUS", "NODES", "DIRECTION", "RULE", "ACTION", "CONNECTIONS", "PACKETS", "BYTES"];
@@ -383,52 +362,4 @@ fn text(all: &[Policy]) -> String {
         }
     }
     text
-}
-
-#[derive(Default, Serialize)]
-struct Merged {
-    name: String,
-    members: BTreeSet<String>,
-    policies: BTreeSet<PolicyRef>,
-    nodes: Vec<String>,
-}
-
-pub async fn groups(session: &Session, request: Request, args: Sorted) -> Result<Ending> {
-    let (groups, ending) = session.of_agents::<Group>(&request).await?;
-    let mut all = BTreeMap::<_, Merged>::new();
-    for OnNode { node, item } in groups {
-        let merged = all.entry(item.name.clone()).or_default();
-        merged.name = item.name;
-        merged.members.extend(item.members);
-        merged.policies.extend(item.policies);
-        merged.nodes.push(node);
-    }
-    let (mut all, namespace) = (
-        Vec::from_iter(all.into_values()),
-        session.globals.namespace(),
-    );
-    all.retain(|it| {
-        args.name.as_ref().is_none_or(|name| *name == it.name)
-            && (namespace.is_none()
-                || it
-                    .policies
-                    .iter()
-                    .any(|it| it.namespace.as_deref() == namespace))
-    });
-    sort_by_field(&mut all, args.sort_by.as_deref())?;
-    session.globals.output.list(&all, |all| {
-        Table::of(
-            &["NAME", "MEMBERS", "POLICIES", "NODES"],
-            all,
-            |table, it| {
-                table.row(&[
-                    &it.name,
-                    &some(&it.members),
-                    &some(&it.policies),
-                    &some(&it.nodes),
-                ]);
-            },
-        )
-    })?;
-    Ok(unless_missing(ending, args.name.as_ref(), &all))
 }
