@@ -12,7 +12,7 @@ pub mod pool;
 mod restart;
 mod selection;
 mod settings;
-mod sources;
+pub mod sources;
 mod statics;
 mod traffic;
 

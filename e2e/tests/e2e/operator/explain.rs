@@ -17,6 +17,7 @@ use super::has_line;
 use crate::egress::THIRD;
 use crate::egress::objects::Pods;
 use crate::egress::pool::{Pool, on};
+use crate::egress::sources::comes_to_leave_from;
 use crate::policy::yaml::{antrea_policy, cluster_group, cluster_policy, kubernetes_policy};
 use crate::ports::published::{Published, both, publishing, service_ports};
 
@@ -33,6 +34,12 @@ pub fn register(suite: &mut Suite) {
         .alone(
             &[Dual, Iptables, NoEncap],
             it_gives_the_source_that_each_server_sees,
+        )
+        .extended();
+    suite
+        .alone(
+            &[Iptables],
+            an_egress_takes_an_external_ip_before_kube_proxy,
         )
         .extended();
     suite.alone(
@@ -325,4 +332,20 @@ fn it_and_get_egress_follow_an_egress_to_its_holder(cluster: &Cluster) -> Result
         );
         Ok(())
     })
+}
+
+fn an_egress_takes_an_external_ip_before_kube_proxy(cluster: &Cluster) -> Result<()> {
+    let [beyond, far] = Server::group([&cluster.outside, &cluster.far])?;
+    let (client, to) = (&cluster.client, beyond.addresses[0]);
+    let spec = json!({"externalIPs": [to.ip()], "ports": Service::ports(to.port(), far.port)});
+    let service = Service::create(cluster, json!({"spec": spec}))?;
+    service.set_servers(&[&far])?;
+    agrees(cluster, client, to, &[&beyond, &far])?;
+    Pool::during(cluster, on(&[AWAY]), |pool| {
+        let egress = pool.egress(Pods::All)?;
+        let elsewhere = Server::start(&cluster.outside)?;
+        comes_to_leave_from(client, &elsewhere.addresses, &egress.addresses)?;
+        agrees(cluster, client, to, &[&beyond, &far])
+    })?;
+    service.delete_with_slices()
 }

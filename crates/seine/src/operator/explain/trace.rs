@@ -4,7 +4,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use seine_agent::Served;
-use seine_api::query::Verdict;
+use seine_api::query::{Exposure, Verdict};
 use seine_model::policy::{Action, Direction};
 use seine_model::{Exit, Family, Frontend, Outside, Protocol, WhenEmpty};
 use seine_policy::reference::Connection;
@@ -23,6 +23,22 @@ pub enum Client<'a> {
     Node(&'a Node),
     /// With the Node that its packets come to.
     Outside(&'a Node),
+}
+
+enum Capture<'a> {
+    Held {
+        egress: String,
+        exit: IpAddr,
+        holder: &'a str,
+    },
+    Ownerless {
+        egress: String,
+    },
+}
+
+/// Of all that is left to kube-proxy, an Egress captures only this.
+fn is_left_external_ip((proxy, served): &(Proxy, Served)) -> bool {
+    *proxy == Proxy::Other && served.exposure == Exposure::ExternalIp
 }
 
 pub struct Tracer<'a> {
@@ -327,7 +343,12 @@ impl Tracer<'_> {
         if trip.source.ip() == trip.destination.ip() {
             return trip.arrives("itself, without leaving the Pod");
         }
-        if let Some(found @ (proxy, served)) = &self.served(node, &trip, true)? {
+        let is_captured = self.world.node_at(trip.destination.ip()).is_none()
+            && self.capture(pod, &trip).is_some();
+        let found = self.served(node, &trip, true)?;
+        if let Some(found @ (proxy, served)) =
+            &found.filter(|it| !(is_captured && is_left_external_ip(it)))
+        {
             let outside = served.row.external.as_ref().map(|it| &it.outside);
             let is_masked = *proxy == Proxy::Other && outside == Some(&Outside::Cluster);
             let choice = (&served.row.endpoints[..], served.row.when_empty);
@@ -382,37 +403,71 @@ impl Tracer<'_> {
                 () => self.node_receives(other, trip.by(&other.name)),
             };
         }
-        let egress = config.egress.as_ref().filter(|egress| {
-            let is_link_local = match address {
-                IpAddr::V4(address) => address.is_link_local(),
-                IpAddr::V6(address) => address.is_unicast_link_local(),
-            };
-            let mut exempt = egress.except_cidrs.iter().chain(&config.service_cidrs);
-            may_be_captured && !is_link_local && !exempt.any(|it| it.contains(&address))
-        });
-        let mut egresses = world.evaluator.egresses_of(pod.facts.id).into_iter();
-        let exit = egresses.find_map(|(name, it)| Some((name, it.exits.get(trip.family())?)));
-        if let Some((settings, (name, exit))) = egress.zip(exit) {
-            match (exit, world.policies.holders.get(&**name)) {
-                (Exit::Address(exit), Some(holder)) => {
-                    let trip = trip
-                        .by(format!("Egress {name} on {holder}"))
-                        .under(Some(exit));
-                    return trip.arrives("outside");
-                }
-                _ if settings.mode.fallback_to_node => {}
-                _ => {
-                    return trip.ends(
-                        Verdict::Dropped,
-                        format!("no Node holds an address for the Egress {name}: see its status"),
-                    );
-                }
+        match self.capture(pod, &trip).filter(|_| may_be_captured) {
+            Some(Capture::Held {
+                egress,
+                exit,
+                holder,
+            }) => {
+                let trip = trip.by(format!("Egress {egress} on {holder}"));
+                return self.holder_forwards(holder, trip.under(Some(exit)));
             }
+            Some(Capture::Ownerless { egress }) => {
+                let reason =
+                    format!("no Node holds an address for the Egress {egress}: see its status");
+                return trip.ends(Verdict::Dropped, reason);
+            }
+            None => {}
         }
         match config.masquerade {
             Some(_) => masquerade(trip).arrives("outside"),
             None => trip.arrives("outside"),
         }
+    }
+
+    /// What an Egress does with a packet that is for no Pod and no Node.
+    fn capture(&self, pod: &Pod, trip: &Trip) -> Option<Capture<'_>> {
+        let (world, address) = (self.world, trip.destination.ip());
+        let settings = world.config.egress.as_ref()?;
+        let is_link_local = match address {
+            IpAddr::V4(address) => address.is_link_local(),
+            IpAddr::V6(address) => address.is_unicast_link_local(),
+        };
+        let mut exempt = settings
+            .except_cidrs
+            .iter()
+            .chain(&world.config.service_cidrs);
+        if is_link_local || exempt.any(|it| it.contains(&address)) {
+            return None;
+        }
+        let mut egresses = world.evaluator.egresses_of(pod.facts.id).into_iter();
+        let (egress, exit) = egresses
+            .find_map(|(name, it)| Some((name.to_string(), it.exits.get(trip.family())?)))?;
+        match (exit, world.policies.holders.get(&egress)) {
+            (Exit::Address(exit), Some(holder)) => Some(Capture::Held {
+                egress,
+                exit,
+                holder,
+            }),
+            _ if settings.mode.fallback_to_node => None,
+            _ => Some(Capture::Ownerless { egress }),
+        }
+    }
+
+    /// Its kube-proxy still translates an external IP. Only what then leaves the cluster has the Egress IP.
+    fn holder_forwards(&self, holder: &str, trip: Trip) -> Routes {
+        if let Some(node) = self.world.node(holder)
+            && let Some(found) = &self.served(node, &trip, false)?.filter(is_left_external_ip)
+        {
+            let choice = (&found.1.row.endpoints[..], found.1.row.when_empty);
+            return self.balance(node, trip, found, choice, |trip| {
+                match self.is_for_pods(&trip) {
+                    true => self.host_forwards(node, trip),
+                    false => trip.arrives("outside"),
+                }
+            });
+        }
+        trip.arrives("outside")
     }
 
     fn node_sends(&self, node: &Node, trip: Trip) -> Routes {
