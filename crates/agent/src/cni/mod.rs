@@ -44,12 +44,6 @@ pub struct Running {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot {action} {}", path.display())]
-    Io {
-        action: &'static str,
-        path: PathBuf,
-        source: io::Error,
-    },
     #[error("another agent is serving {}", .0.display())]
     AnotherAgent(PathBuf),
     #[error(transparent)]
@@ -62,11 +56,7 @@ pub enum Error {
 
 impl Error {
     fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
-        move |source| Self::Io {
-            action,
-            path: path.to_owned(),
-            source,
-        }
+        move |source| crate::state_file::failed(action, path)(source).into()
     }
 }
 

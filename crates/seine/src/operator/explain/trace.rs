@@ -343,12 +343,13 @@ impl Tracer<'_> {
         if trip.source.ip() == trip.destination.ip() {
             return trip.arrives("itself, without leaving the Pod");
         }
-        let is_captured = self.world.node_at(trip.destination.ip()).is_none()
-            && self.capture(pod, &trip).is_some();
+        let is_captured = |found: &(Proxy, Served)| {
+            is_left_external_ip(found)
+                && self.world.node_at(trip.destination.ip()).is_none()
+                && self.capture(pod, &trip).is_some()
+        };
         let found = self.served(node, &trip, true)?;
-        if let Some(found @ (proxy, served)) =
-            &found.filter(|it| !(is_captured && is_left_external_ip(it)))
-        {
+        if let Some(found @ (proxy, served)) = &found.filter(|it| !is_captured(it)) {
             let outside = served.row.external.as_ref().map(|it| &it.outside);
             let is_masked = *proxy == Proxy::Other && outside == Some(&Outside::Cluster);
             let choice = (&served.row.endpoints[..], served.row.when_empty);
