@@ -2,12 +2,13 @@
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures::TryStreamExt;
+use hyper::header::CONTENT_TYPE;
 use kube::api::{
-    ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams, WatchEvent,
-    WatchParams,
+    ApiResource, DynamicObject, GroupVersionKind, PostParams, WatchEvent, WatchParams,
 };
 use kube::config::Kubeconfig;
 use kube::{Client, ResourceExt};
+use seine_lab::Node;
 use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
 
@@ -54,14 +55,19 @@ impl Api {
 
     /// Patches the status of a Pod in `default`, and stores nothing.
     pub fn try_status_of_pod(&self, name: &str, patch: &Value) -> Result<()> {
-        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", "Pod"));
-        let pods =
-            kube::Api::<DynamicObject>::namespaced_with(self.client.clone(), "default", &resource);
-        let (params, patch) = (PatchParams::default().dry_run(), Patch::Merge(patch));
-        Ok(self
-            .runtime
-            .block_on(pods.patch_status(name, &params, &patch))
-            .map(drop)?)
+        self.try_status(&format!("namespaces/default/pods/{name}"), patch)
+    }
+
+    pub fn try_status_of_node(&self, node: Node, patch: &Value) -> Result<()> {
+        self.try_status(&format!("nodes/{node}"), patch)
+    }
+
+    fn try_status(&self, object: &str, patch: &Value) -> Result<()> {
+        let request = hyper::Request::patch(format!("/api/v1/{object}/status?dryRun=All"))
+            .header(CONTENT_TYPE, "application/merge-patch+json")
+            .body(patch.to_string().into())?;
+        let answer = self.runtime.block_on(self.client.request_text(request));
+        Ok(answer.map(drop)?)
     }
 
     /// Takes one YAML document through admission, and stores nothing. A webhook that the API

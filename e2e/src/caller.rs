@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use futures::{StreamExt, stream};
+use hyper::body::Incoming;
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::pki_types::pem::PemObject;
@@ -18,12 +19,16 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
-use tonic::{Request, Status};
+use tonic::body::Body;
+use tonic::{Code, Request, Status};
+use tower::util::BoxCloneService;
 
 use crate::{Cluster, TIMEOUT};
 
 const NAMESPACE: &str = "kube-system";
 const API_PORT: u16 = 10349;
+
+type Connection = BoxCloneService<hyper::Request<Body>, hyper::Response<Incoming>, hyper::Error>;
 
 pub struct Caller<'a> {
     cluster: &'a Cluster,
@@ -72,14 +77,8 @@ impl<'a> Caller<'a> {
             let header = format!("Bearer {token}").parse()?;
             request.metadata_mut().insert("authorization", header);
         }
-        let origin = format!("https://{}", protocol::server_name(NAMESPACE)).parse()?;
         self.run(async {
-            let tls = TokioIo::new(self.connect(controller).await?);
-            let (mut requests, connection) = http2::handshake(TokioExecutor::new(), tls).await?;
-            tokio::spawn(connection);
-            let service = tower::service_fn(move |request| requests.send_request(request));
-            let mut client = ControllerClient::with_origin(service, origin);
-            let first = match client.follow(request).await {
+            let first = match self.client(controller).await?.follow(request).await {
                 Ok(response) => response.into_inner().message().await,
                 Err(refusal) => Err(refusal),
             };
@@ -91,6 +90,34 @@ impl<'a> Caller<'a> {
                 Err(refusal) => Ok(Err(refusal)),
             }
         })
+    }
+
+    /// Asks without a token, many at a time, until it is refused for another cause than that.
+    pub fn pester(&self, controller: &Controller) -> Result<Status> {
+        self.run(async {
+            let client = self.client(controller).await?;
+            let ask = |_| {
+                let mut client = client.clone();
+                async move { client.follow(stream::pending()).await.err() }
+            };
+            let mut refusals = stream::repeat(()).map(ask).buffer_unordered(32);
+            loop {
+                let refusal = refusals.next().await.flatten().context("it was let in")?;
+                if refusal.code() != Code::Unauthenticated {
+                    return Ok(refusal);
+                }
+            }
+        })
+    }
+
+    async fn client(&self, controller: &Controller) -> Result<ControllerClient<Connection>> {
+        let origin = format!("https://{}", protocol::server_name(NAMESPACE)).parse()?;
+        let tls = TokioIo::new(self.connect(controller).await?);
+        let (mut requests, connection) = http2::handshake(TokioExecutor::new(), tls).await?;
+        tokio::spawn(connection);
+        let service = tower::service_fn(move |request| requests.send_request(request));
+        let service = Connection::new(service);
+        Ok(ControllerClient::with_origin(service, origin))
     }
 
     fn run<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -3,17 +3,18 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::stream::{FuturesUnordered, StreamExt};
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use seine_api::rate::RateLimit;
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::Error;
@@ -21,6 +22,9 @@ use crate::Error;
 /// From other hosts and from Pods. They cannot crowd out the kubelet's probes, which use loopback.
 const REMOTE_CONNECTIONS: usize = 64;
 const ALL_CONNECTIONS: usize = 2 * REMOTE_CONNECTIONS;
+/// From each of their addresses.
+const REQUESTS_A_SECOND: u32 = 20;
+const BURST: u32 = 200;
 const BACKLOG: i32 = 1024;
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(10);
 const REQUEST_BYTES: usize = 16 * 1024;
@@ -39,6 +43,7 @@ pub async fn serve<F: Future<Output = Answer>>(
     listener: &TcpListener,
     respond: impl Fn(String) -> F,
 ) -> Infallible {
+    let (rate, respond) = (RateLimit::new(REQUESTS_A_SECOND, BURST), &respond);
     let mut connections = FuturesUnordered::new();
     loop {
         tokio::select! {
@@ -47,7 +52,10 @@ pub async fn serve<F: Future<Output = Answer>>(
                 Ok((stream, peer)) => {
                     let local = peer.ip().to_canonical().is_loopback();
                     if connections.len() < if local { ALL_CONNECTIONS } else { REMOTE_CONNECTIONS } {
-                        connections.push(answer(stream, &respond));
+                        let is_admitted = local || rate.admits(peer.ip(), Instant::now());
+                        connections.push(answer(stream, move |path| async move {
+                            if is_admitted { respond(path).await } else { too_often() }
+                        }));
                     }
                 }
                 Err(error) => {
@@ -57,6 +65,13 @@ pub async fn serve<F: Future<Output = Answer>>(
             },
         }
     }
+}
+
+fn too_often() -> Answer {
+    let reason = "too many requests from this address\n";
+    let mut answer = text(StatusCode::TOO_MANY_REQUESTS, reason);
+    answer.headers_mut().insert(RETRY_AFTER, 1.into());
+    answer
 }
 
 /// Answers one request, by its path.

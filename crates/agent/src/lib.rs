@@ -12,7 +12,6 @@ mod http;
 mod inspection;
 mod link;
 mod node_port_local;
-mod open_files;
 mod peers;
 mod policy;
 pub mod preflight;

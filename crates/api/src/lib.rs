@@ -7,6 +7,8 @@ pub mod crd;
 pub mod egress;
 pub mod listener;
 pub mod metrics;
+pub mod open_files;
 pub mod project;
 pub mod protocol;
 pub mod query;
+pub mod rate;

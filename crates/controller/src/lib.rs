@@ -30,7 +30,6 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use kube::Client;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use seine_api::config::ControllerConfig;
 use seine_api::query::LogControl;
 use seine_kubernetes::ApiServers;
@@ -45,7 +44,7 @@ use crate::distribution::{Handle, Hub, Streams, TokenReviewer};
 pub use crate::error::Error;
 use crate::inspection::Inspection;
 use crate::leadership::{Candidate, Leadership, Seat};
-use crate::server::{Routes, Server};
+use crate::server::{Rates, Routes, Server};
 use crate::status::{Outcome, Write};
 
 const PORT_THREADS: usize = 4;
@@ -69,9 +68,9 @@ pub struct Options {
 /// Runs until SIGTERM or SIGINT, and then hands the Lease over.
 pub fn run(options: &Options) -> Result<(), Error> {
     // Each agent takes a descriptor, and some runtimes allow only 1,024 unless asked.
-    getrlimit(Resource::RLIMIT_NOFILE)
-        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard))
-        .unwrap_or_else(|error| tracing::warn!(%error, "cannot raise the limit on open files"));
+    if let Err(error) = seine_api::open_files::raise_limit() {
+        tracing::warn!(%error, "cannot raise the limit on open files");
+    }
 
     let main = Builder::new_current_thread().enable_all().build();
     let main = main.map_err(Error::Process)?;
@@ -189,6 +188,7 @@ async fn open_port(
         admission: Admission::new(client.clone(), gates, namespace),
         streams: Streams::service(hub, TokenReviewer::new(client.clone(), namespace)),
         metrics: config.metrics.then_some(metrics),
+        rates: Rates::default(),
     };
     Ok((client, Server::bind(config.api_port, routes)?, renewal))
 }

@@ -6,9 +6,10 @@ use std::time::Duration;
 use hyper::Uri;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
-use tower::BoxError;
+use tower::{BoxError, service_fn};
 
 use crate::failover::{self, Choice};
+use crate::patience::Patience;
 use crate::transport::Transport;
 
 /// Every Node asks, so this sets the load on the servers of a large cluster.
@@ -64,12 +65,17 @@ impl ApiServers {
     pub fn client(&self) -> Result<Client, BoxError> {
         let transport = Transport::new(&self.config)?;
         let namespace = &self.config.default_namespace;
+        let patience = Patience::default();
         Ok(match self.choice.clone() {
-            None => Client::new(transport.to(&self.config.cluster_url), namespace),
+            None => {
+                let server = transport.to(&self.config.cluster_url);
+                let send = move |request| patience.clone().send(server.clone(), request);
+                Client::new(service_fn(send), namespace)
+            }
             Some(choice) => {
-                let send =
-                    move |request| failover::send(transport.clone(), choice.clone(), request);
-                Client::new(tower::service_fn(send), namespace)
+                let any = move |request| failover::send(transport.clone(), choice.clone(), request);
+                let send = move |request| patience.clone().send(service_fn(any.clone()), request);
+                Client::new(service_fn(send), namespace)
             }
         })
     }

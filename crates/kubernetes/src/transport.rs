@@ -18,6 +18,8 @@ const KEEPALIVE_IDLE: Duration = Duration::from_secs(9);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
 const KEEPALIVE_PROBES: u32 = 3;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// That a client keeps after a burst. As many as the controller's status writes use.
+pub const IDLE_CONNECTIONS: usize = 16;
 
 type Http = BoxCloneSyncService<Request<Body>, Response<Incoming>, BoxError>;
 
@@ -37,6 +39,7 @@ impl Transport {
         // A request on a pooled connection that has died would be retransmitted for many minutes.
         tcp.set_tcp_user_timeout(Some(KEEPALIVE_IDLE + KEEPALIVE_INTERVAL * KEEPALIVE_PROBES));
         let http = legacy::Client::builder(TokioExecutor::new())
+            .pool_max_idle_per_host(IDLE_CONNECTIONS)
             .pool_timer(TokioTimer::new())
             .build(config.rustls_https_connector_with_connector(tcp)?);
 

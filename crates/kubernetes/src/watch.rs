@@ -14,12 +14,11 @@ use seine_model::WriteError;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep_until};
 
+use super::patience::LONGEST_WAIT;
 use super::{Guarded, ObjectName, Retry, Unreadable};
 
 /// Whole objects exist a page at a time, so this bounds the process's peak memory.
 const PAGE_SIZE: u32 = 250;
-/// Of those that the server asks for. Changes wait this long.
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// An object's new projection. `None` if it is deleted, or of no interest.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -25,6 +25,7 @@ const PORT: u16 = 6444;
 pub struct SecondApiServer {
     lab: Lab,
     address: IpAddr,
+    more_flags: Vec<String>,
 }
 
 impl Lab {
@@ -44,6 +45,11 @@ impl Lab {
 impl SecondApiServer {
     /// Returns when it is ready. There can be one at a time.
     pub fn start(lab: &Lab) -> Result<Self> {
+        Self::start_with(lab, &[])
+    }
+
+    /// The same, with more of kube-apiserver's flags.
+    pub fn start_with(lab: &Lab, flags: &[&str]) -> Result<Self> {
         let address: IpAddr = lab.options.ip_family.pick(
             Ipv4Addr::new(198, 18, 0, 1).into(),
             Ipv6Addr::new(0xfd5e, 0, 0, 0x18, 0, 0, 0, 1).into(),
@@ -58,7 +64,12 @@ impl SecondApiServer {
         let add = format!("address add {address} dev eth0 {options}");
         host.namespace()?.ip(&add)?;
         let lab = lab.clone();
-        let server = Self { lab, address };
+        let more_flags = flags.iter().map(ToString::to_string).collect();
+        let server = Self {
+            lab,
+            address,
+            more_flags,
+        };
 
         let (dir, names) = (host.disk("etc/kubernetes"), vec![address.to_string()]);
         Authority::load(server.lab.site)?.issue(&dir, PROGRAM, &ADMIN, names)?;
@@ -87,6 +98,7 @@ impl SecondApiServer {
             "--endpoint-reconciler-type=none".into(),
             "--shutdown-delay-duration=10m".into(),
         ]);
+        flags.extend(self.more_flags.clone());
         self.host().start(PROGRAM, &flags)?;
         wait_for("the second API server", PATIENCE, || self.check_ready())
             .map_err(|error| Error::Failed(format!("{error}{}", self.host().log(PROGRAM))))

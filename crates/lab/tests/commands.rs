@@ -49,8 +49,16 @@ impl Installed {
     /// What a command that must succeed prints.
     fn run(&self, args: &[&str]) -> Outcome<String> {
         let output = self.feed(args, "")?;
-        assert!(output.status.success(), "{args:?}: {output:?}");
-        Ok(String::from_utf8(output.stdout)?)
+        let (said, complaints) = (output.stdout, String::from_utf8(output.stderr)?);
+        let said = String::from_utf8(said)?;
+        // The cause comes first, since a timeline of chaos is long.
+        let causes = said.lines().filter(|line| line.starts_with("FAIL"));
+        let cause = causes.chain(complaints.lines().last()).next();
+        assert!(
+            output.status.success(),
+            "{args:?}: {cause:?}\n{complaints}\n{said}"
+        );
+        Ok(said)
     }
 
     /// What a command that must fail complains of.

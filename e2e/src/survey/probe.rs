@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::errno::Errno;
+use seine_api::open_files;
 use seine_model::{Family, Frontend, Protocol};
 use socket2::{Domain, Socket, Type};
 
@@ -33,7 +33,7 @@ pub(super) struct Probe {
 impl Probe {
     /// One for each cell but those of SCTP.
     pub fn send(cells: &[Cell]) -> Result<Vec<Self>> {
-        allow_many_files()?;
+        open_files::raise_limit()?;
         let mut by_client = BTreeMap::<_, Vec<_>>::new();
         for (index, cell) in cells.iter().enumerate() {
             if cell.protocol != Protocol::Sctp {
@@ -79,20 +79,6 @@ impl Probe {
             Err(error) => Seen::Other(error.to_string()),
         }
     }
-}
-
-/// The usual soft limit is 1,024.
-fn allow_many_files() -> io::Result<()> {
-    let mut limit = libc::rlimit {
-        rlim_cur: 0,
-        rlim_max: 0,
-    };
-    // SAFETY: the kernel writes one `rlimit`, which is what `limit` is.
-    Errno::result(unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) })?;
-    limit.rlim_cur = limit.rlim_max;
-    // SAFETY: the kernel reads the same.
-    Errno::result(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) })?;
-    Ok(())
 }
 
 fn dial(cell: &Cell) -> io::Result<Socket> {

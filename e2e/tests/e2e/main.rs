@@ -4,6 +4,7 @@
 
 mod addresses;
 mod affinity;
+mod api_client;
 mod api_servers;
 mod cleanup;
 mod cni;
@@ -64,6 +65,7 @@ fn main() -> anyhow::Result<ExitCode> {
         transport::register,
         node_stack::register,
         config::register,
+        api_client::register,
         api_servers::register,
         policy::register,
         egress::register,

@@ -2,13 +2,14 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 
 use anyhow::{Context, Result, ensure};
 use seine_damage::HOSTILE;
 use seine_e2e::Setup::Dual;
 use seine_e2e::{
-    AWAY, Admission, Api, Arrivals, Cluster, Grid, HOME, Server, Suite, TIMEOUT, eventually, packet,
+    AWAY, Admission, Api, Arrivals, Caller, Cluster, Grid, HOME, Server, Stack, Suite, TIMEOUT,
+    eventually, packet,
 };
 use seine_lab::Datapath;
 use serde_json::json;
@@ -28,6 +29,11 @@ pub fn register(suite: &mut Suite) {
         &[Dual],
         a_forged_node_address_opens_the_tunnel_and_not_the_policy,
     );
+    suite.alone(
+        &[Dual],
+        an_address_that_asks_too_often_is_refused_and_no_other,
+    );
+    suite.alone(&[Dual], an_address_in_a_pods_status_gets_that_pods_standing);
     suite.on_grid(&[Dual], a_rules_name_and_label_stay_text_everywhere);
 }
 
@@ -125,20 +131,107 @@ fn an_agent_may_write_only_its_annotation_on_its_own_node(cluster: &Cluster) -> 
     Ok(())
 }
 
+/// For a lab with a transport interface, which gives the agent the right.
+pub fn an_agent_may_write_only_its_own_nodes_transport_addresses(cluster: &Cluster) -> Result<()> {
+    let token = token(cluster, "seine-agent", &bound_to_agent(cluster, HOME)?)?;
+    let agent = Api::with_token(cluster, &token)?;
+    let annotation = |key: &str| json!({"metadata": {"annotations": {key: "198.19.8.9"}}});
+    let own = annotation("node.antrea.io/transport-addresses");
+    agent.try_status_of_node(HOME, &own)?;
+    let address =
+        json!({"status": {"addresses": [{"type": "InternalIP", "address": "198.19.8.9"}]}});
+    for (node, patch, cause) in [
+        (AWAY, own, "its own Node's objects"),
+        (HOME, annotation("other"), "its own annotation"),
+        (HOME, address, "its own annotation"),
+    ] {
+        let refusal = format!("{:?}", agent.try_status_of_node(node, &patch));
+        ensure!(refusal.contains(cause), "{patch}: {refusal}");
+    }
+    Ok(())
+}
+
+fn ask_agent(from: &Stack, node: IpAddr, request: &str) -> Result<String> {
+    let mut stream = from.namespace.run(|| TcpStream::connect((node, 10350)))??;
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.write_all(request.as_bytes())?;
+    // What it has not read makes its end a reset, which comes after the answer.
+    let mut answer = Vec::new();
+    let _ = stream.read_to_end(&mut answer);
+    Ok(String::from_utf8(answer)?)
+}
+
+fn an_address_that_asks_too_often_is_refused_and_no_other(cluster: &Cluster) -> Result<()> {
+    let home = cluster.node(HOME)?.addresses[0];
+    let gets = |from: &Stack, status: &str| {
+        let answer = ask_agent(from, home, "GET /livez HTTP/1.0\r\n\r\n")?;
+        ensure!(answer.contains(status), "{answer}");
+        Ok(())
+    };
+    eventually("a refusal", || {
+        let mut answers = (0..500).map(|_| gets(&cluster.outside, " 429 "));
+        answers.find(Result::is_ok).context("all were answered")?
+    })?;
+    gets(&cluster.node(AWAY)?, " 200 ")?;
+    eventually("an answer", || gets(&cluster.outside, " 200 "))?;
+
+    let (caller, leader) = (Caller::new(cluster)?, cluster.controllers().leader()?);
+    let refusal = caller.pester(&leader)?;
+    assert_eq!(refusal.message(), "too many bad tokens from this address");
+    eventually("its token to be looked at again", || {
+        let refusal = caller.follow(&leader, None, HOME)?.err();
+        ensure!(refusal.is_some_and(|it| it.message().contains("no bearer token")));
+        Ok(())
+    })
+}
+
+/// kubelet may write a Pod's status, and so may whoever has its Node.
+fn an_address_in_a_pods_status_gets_that_pods_standing(cluster: &Cluster) -> Result<()> {
+    Grid::lend(cluster, lie_about_an_address)
+}
+
+fn lie_about_an_address(grid: &Grid) -> Result<()> {
+    let (cluster, port) = (grid.cluster, Server::free_port());
+    let (victim, stranger) = (grid.pod("x/a"), cluster.outside.addresses[0]);
+    let ports = format!("ports: [{{protocol: UDP, port: {port}}}]");
+    let allow = format!(
+        "{{action: Allow, {ports}, from: [{{podSelector: {{matchLabels: {{pod: liar}}}}}}]}}"
+    );
+    let rules = format!("[{allow}, {{action: Drop, {ports}}}]");
+    let spec = format!("  {{priority: 1, appliedTo: [{{podSelector: {{}}}}], ingress: {rules}}}");
+    grid.apply(&antrea_policy("x/trusting", &spec))?;
+    let (to, home) = (victim.addresses[0], cluster.node(HOME)?.addresses[0]);
+    (cluster.outside).run(&format!("ip route replace {to} via {home}"))?;
+    let arrivals = Arrivals::at(victim, port)?;
+    let send = || anyhow::Ok(cluster.outside.flow((to, port).into())?.socket.send(b"?")?);
+    send()?;
+    arrivals.none()?;
+
+    // No kubelet has that Node's name, so none corrects the status.
+    grid.kubectl(&format!(
+        r#"run liar -n $x --image=none --labels=pod=liar --overrides={}"#,
+        json!({"spec": {"nodeName": "absent"}})
+    ))?;
+    let status =
+        json!({"status": {"phase": "Running", "podIP": stranger, "podIPs": [{"ip": stranger}]}});
+    let patch = format!("patch pod liar -n $x --subresource=status --type=merge --patch={status}");
+    let outcome = grid.kubectl(&patch).and_then(|_| {
+        eventually("a packet from that address", || {
+            send()?;
+            ensure!(
+                arrivals.take_addresses()?.contains(&stranger),
+                "none has come"
+            );
+            Ok(())
+        })
+    });
+    grid.kubectl("delete pod liar -n $x --force --wait=false")?;
+    outcome
+}
+
 fn a_stranger_learns_no_name_and_cannot_send_much(cluster: &Cluster) -> Result<()> {
     let home = cluster.node(HOME)?.addresses[0];
-    let of_agent = |request: String| {
-        let mut stream = cluster
-            .outside
-            .namespace
-            .run(|| TcpStream::connect((home, 10350)))??;
-        stream.set_read_timeout(Some(TIMEOUT))?;
-        stream.write_all(request.as_bytes())?;
-        // What it has not read makes its end a reset, which comes after the answer.
-        let mut answer = Vec::new();
-        let _ = stream.read_to_end(&mut answer);
-        anyhow::Ok(String::from_utf8(answer)?)
-    };
+    let of_agent = |request: String| ask_agent(&cluster.outside, home, &request);
     let proxy = format!(
         "/api/v1/namespaces/kube-system/pods/https:{}:10349/proxy",
         cluster.lab.leader()?.pod

@@ -7,7 +7,7 @@ use seine_e2e::{
 };
 use seine_lab::{Datapath, Namespace};
 
-use crate::permissions;
+use crate::{permissions, security};
 
 pub fn register(suite: &mut Suite) {
     suite.shared(
@@ -122,6 +122,7 @@ fn traffic_takes_the_chosen_transport_interface(cluster: &Cluster) -> Result<()>
         let published = &node["metadata"]["annotations"]["node.antrea.io/transport-addresses"];
         assert_eq!(published, "198.19.8.2,fd5e:0:0:8::2");
         assert!(permissions::of_agent(cluster)?.contains(&"patch nodes/status".into()));
+        security::an_agent_may_write_only_its_own_nodes_transport_addresses(cluster)?;
         let pod = after_the_mtu_fell(cluster)?;
         assert_eq!(pod.mtu("eth0")?, mtu);
 

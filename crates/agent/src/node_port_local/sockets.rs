@@ -8,12 +8,12 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::Shutdown;
 
+use seine_api::open_files;
 use seine_model::policy::PortRange;
 use seine_model::{Family, Frontend, Protocol};
 use socket2::{Domain, Socket, Type};
 
 use super::index::{Refusal, Reserve};
-use crate::open_files;
 
 /// Descriptors that are left to the rest of the agent.
 const HEADROOM: u64 = 1024;

@@ -1,5 +1,6 @@
 //! The controller's one TLS port. Anyone who can reach the Node can connect to it.
 
+mod rates;
 mod routes;
 mod strangers;
 
@@ -19,6 +20,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
+pub use self::rates::Rates;
 pub use self::routes::Routes;
 use self::strangers::{Strangers, Trust};
 use crate::Error;
@@ -91,11 +93,12 @@ async fn serve(
     trust: Trust,
 ) -> Result<(), WriteError> {
     stream.set_nodelay(true)?;
+    let from = stream.peer_addr()?.ip();
     let stream = timeout(HANDSHAKE_LIMIT, tls.accept(stream)).await??;
     let h2 = stream.get_ref().1.alpn_protocol() == Some(H2);
     let service = service_fn(move |request| {
         let (routes, trust) = (routes.clone(), trust.clone());
-        async move { Ok::<_, Infallible>(routes.respond(request, &trust).await) }
+        async move { Ok::<_, Infallible>(routes.respond(request, from, &trust).await) }
     });
     if h2 {
         http2::Builder::new(TokioExecutor::new())

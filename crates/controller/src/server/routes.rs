@@ -1,5 +1,6 @@
 //! What the port answers. Only the agents' stream tells anything about the cluster.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Full};
@@ -13,7 +14,7 @@ use tonic::Status;
 use tonic::body::Body;
 use tower::ServiceExt;
 
-use super::Trust;
+use super::{Rates, Trust};
 use crate::admission::Admission;
 use crate::certificates::Certificate;
 use crate::distribution::{Streams, TokenReviewer};
@@ -32,24 +33,33 @@ pub struct Routes {
     pub streams: ControllerServer<Streams<TokenReviewer>>,
     /// `None` turns `/metrics` off.
     pub metrics: Option<Metrics>,
+    pub rates: Rates,
 }
 
 impl Routes {
     pub(super) async fn respond(
         &self,
         request: Request<Incoming>,
+        from: IpAddr,
         trust: &Trust,
     ) -> Response<Body> {
-        let path = request.uri().path();
-        if path.split('/').nth(1) == Some(SERVICE_NAME) {
-            let Ok(response) = self.streams.clone().oneshot(request).await;
-            // A refusal has its status in the headers, and an accepted stream in the trailers.
-            if !response.headers().contains_key(Status::GRPC_STATUS) {
-                trust.grant();
-            }
-            return response;
+        match request.uri().path().split('/').nth(1) {
+            Some(SERVICE_NAME) => self.rates.stream(from, self.stream(request, trust)).await,
+            _ => self.rates.request(from, self.page(request)).await,
         }
-        match (path, &self.metrics) {
+    }
+
+    async fn stream(&self, request: Request<Incoming>, trust: &Trust) -> Response<Body> {
+        let Ok(response) = self.streams.clone().oneshot(request).await;
+        // A refusal has its status in the headers, and an accepted stream in the trailers.
+        if !response.headers().contains_key(Status::GRPC_STATUS) {
+            trust.grant();
+        }
+        response
+    }
+
+    async fn page(&self, request: Request<Incoming>) -> Response<Body> {
+        match (request.uri().path(), &self.metrics) {
             ("/livez", _) => text(StatusCode::OK, "ok\n"),
             ("/readyz", _) if self.certificate.is_valid() => text(StatusCode::OK, "ok\n"),
             ("/readyz", _) => text(
@@ -107,7 +117,7 @@ async fn read(
     Ok((review, memory))
 }
 
-fn text(status: StatusCode, body: &'static str) -> Response<Body> {
+pub fn text(status: StatusCode, body: &'static str) -> Response<Body> {
     response(status, "text/plain; charset=utf-8", body.into())
 }
 

@@ -4,6 +4,8 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::mem;
 use std::time::{Duration, Instant};
 
+use seine_model::doubling;
+
 use super::{Outcome, Status, Stored, Subject, Write};
 
 const WRITES_AT_ONCE: usize = 16;
@@ -33,7 +35,7 @@ struct Slot {
 }
 
 struct Trouble {
-    pause: Duration,
+    failures: u32,
     retry_at: Instant,
     error: Option<String>,
 }
@@ -157,10 +159,10 @@ impl Outbox {
             let object = write.subject;
             tracing::warn!(%object, %error, "cannot write the status; will retry");
         }
-        let pause = last.map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(2 * last.pause));
+        let failures = last.map_or(0, |last| last.failures);
         slot.trouble = Some(Trouble {
-            pause,
-            retry_at: now + pause,
+            failures: failures.saturating_add(1),
+            retry_at: now + doubling(FIRST_PAUSE, LONGEST_PAUSE, failures),
             error,
         });
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use libbpf_rs::{MapCore, MapFlags, Object, ObjectBuilder};
+use libbpf_rs::{MapCore, MapFlags, MapHandle, Object, ObjectBuilder};
 use seine_datapath::suite::bed::{Bed, Plan, cases, limits};
 use seine_model::Kind;
 
@@ -82,6 +82,38 @@ fn a_map_of_another_layout_is_converted_even_if_an_agent_dies_on_the_way() {
     };
     assert_eq!(of_pods(pins(node)), of_pods(before));
     bed.assert_no_drops();
+}
+
+#[test]
+fn what_the_old_programs_write_until_they_are_replaced_is_kept() {
+    const NARROW: &str = r#"struct counts { unsigned packets; };
+        struct { int (*type)[1], (*max_entries)[131072]; unsigned long long *key; struct counts *value; }
+        rule_counts __attribute__((section(".maps"), used));"#;
+    let bed = Bed::new(EBPF);
+    let (node, path) = (
+        &bed.nodes[0],
+        format!("{BPFFS}/seine/v1/rule_counts_131072"),
+    );
+    let count = |packets: u32| {
+        let (old, rule) = (
+            MapHandle::from_pinned_path(&path).unwrap(),
+            7_u64.to_ne_bytes(),
+        );
+        (old.update(&rule, &packets.to_ne_bytes(), MapFlags::ANY)).unwrap();
+    };
+    let state = node.stop();
+    node.run(|| {
+        fs::remove_file(&path).unwrap();
+        load(NARROW).maps_mut().next().unwrap().pin(&path).unwrap();
+        count(1);
+    });
+    node.open(EBPF, Plan::default().limits, &state).unwrap();
+    node.run(|| count(2));
+    node.sync(&[Kind::Node]);
+    let list = || seine_ebpf::list_pinned(Path::new(BPFFS), |name| name == "rule_counts").unwrap();
+    let counts = &node.run(list)["rule_counts"];
+    let packets = Vec::from_iter(counts.iter().map(|it| &it["value.packets"]));
+    assert_eq!(packets, [&2_u64.to_ne_bytes()]);
 }
 
 #[test]

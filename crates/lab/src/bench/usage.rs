@@ -40,8 +40,9 @@ impl Process {
         ))
     }
 
-    /// Its sockets that have a port and no peer. One that is only bound is in no list of the kernel's.
-    pub fn served_ports(&self) -> Result<Vec<String>> {
+    /// Copies of its descriptors, which need not all be sockets. One that is only bound is in no
+    /// list of the kernel's.
+    fn sockets(&self) -> Result<impl Iterator<Item = Socket>> {
         let own = |result: libc::c_long| {
             // SAFETY: each of the two calls gives a new descriptor, or -1.
             (result >= 0).then(|| unsafe { OwnedFd::from_raw_fd(result as RawFd) })
@@ -50,11 +51,24 @@ impl Process {
         let process = own(unsafe { libc::syscall(libc::SYS_pidfd_open, self.0.as_raw(), 0) });
         let process =
             process.ok_or_else(|| Error::Failed(format!("process {} has ended", self.0)))?;
-        let port = |number: RawFd| {
+        let copy = move |number: RawFd| {
             // SAFETY: as above.
             let copy =
                 unsafe { libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), number, 0) };
-            let socket = Socket::from(own(copy)?);
+            own(copy).map(Socket::from)
+        };
+        Ok(self.descriptors()?.into_iter().filter_map(copy))
+    }
+
+    pub fn connections_to(&self, port: u16) -> Result<usize> {
+        let peer = |socket: Socket| socket.peer_addr().ok()?.as_socket();
+        let peers = self.sockets()?.filter_map(peer);
+        Ok(peers.filter(|it| it.port() == port).count())
+    }
+
+    /// Its sockets that have a port and no peer.
+    pub fn served_ports(&self) -> Result<Vec<String>> {
+        let port = |socket: Socket| {
             let address = socket.local_addr().ok()?.as_socket()?;
             let kind = if socket.r#type().ok()? == Type::STREAM {
                 "TCP"
@@ -66,7 +80,7 @@ impl Process {
                 .is_err()
                 .then(|| format!("{kind} {address}"))
         };
-        Ok(self.descriptors()?.into_iter().filter_map(port).collect())
+        Ok(self.sockets()?.filter_map(port).collect())
     }
 
     /// Of all its threads, also those that have ended, and not of its children.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use super::census::items;
 use super::disk::{self, StateDisks};
@@ -12,15 +13,19 @@ use super::record::{Count, Record};
 use super::{Check, Run};
 use crate::bench::usage::{MIB, Process};
 use crate::component::Component;
+use crate::error::Context;
+use crate::plan::API_PORT;
 use crate::wait::PATIENCE;
-use crate::{Datapath, Error, Lab, Node, Result, api, files, wait_for};
+use crate::{Datapath, Error, Host, Lab, Node, Result, api, files, wait_for};
 
-/// A change of Kubernetes' own, such as to an EndpointSlice, says nothing while it is on its way.
+/// A change says nothing while it is on its way to an agent.
 const STILLNESS: Duration = Duration::from_secs(2);
 /// How long a kernel may go on differing.
 const GRACE: Duration = Duration::from_secs(20);
 /// What a program that has lived through the run may have beyond a fresh one.
 const SPARE_DESCRIPTORS: usize = 12;
+/// A burst of status writes leaves one pool full, and one of token reviews another.
+const SPARE_API_CONNECTIONS: usize = 2 * seine_kubernetes::IDLE_CONNECTIONS;
 const SPARE_MEMORY: u64 = 16 << 20;
 const DIFFERENCES_SHOWN: usize = 12;
 
@@ -32,6 +37,41 @@ fn snapshots(lab: &Lab) -> Result<Snapshots> {
         Ok((node, kernel::snapshot(lab, node)?))
     };
     lab.nodes().into_iter().map(take).collect()
+}
+
+/// As for a while after a reboot.
+fn has_outdated_status(lab: &Lab, pod: &serde_json::Value) -> bool {
+    let is_at_its_address = || {
+        let addresses = lab.pod_namespace(pod).ok()??.addresses().ok()?;
+        let named = pod["status"]["podIP"].as_str()?.parse().ok()?;
+        Some(addresses.contains(&named))
+    };
+    pod["status"]["phase"] == "Running" && is_at_its_address() != Some(true)
+}
+
+/// Stops kube-controller-manager until it is dropped.
+///
+/// For up to a minute after a restart of the API server, it has not noticed what changed. The
+/// EndpointSlices that it then writes would make the fresh agents differ from the old.
+struct Standstill(Pid);
+
+impl Standstill {
+    fn begin(lab: &Lab) -> Result<Self> {
+        let is_it = |name: &str| name.starts_with("kube-controller");
+        let pid = lab
+            .machine(Host::ControlPlane)
+            .find_process("comm", is_it)?;
+        let pid =
+            pid.ok_or_else(|| Error::Failed("kube-controller-manager is not running".into()))?;
+        kill(pid, Signal::SIGSTOP).could_not("stop kube-controller-manager")?;
+        Ok(Self(pid))
+    }
+}
+
+impl Drop for Standstill {
+    fn drop(&mut self) {
+        let _ = kill(self.0, Signal::SIGCONT);
+    }
 }
 
 /// Waits until no Pod is starting or ending, and no kernel changes.
@@ -49,6 +89,10 @@ fn still(lab: &Lab) -> Result<Snapshots> {
                 "{} is starting or ending",
                 pod["metadata"]["name"]
             )));
+        }
+        if let Some(pod) = items(&pods["items"]).find(|it| has_outdated_status(lab, it)) {
+            let name = &pod["metadata"]["name"];
+            return Err(Error::Failed(format!("{name} is not at its address yet")));
         }
         let now = snapshots(lab)?;
         last.take_if(|(_, before)| *before != now);
@@ -71,7 +115,9 @@ fn shown(differences: &[String]) -> Result<()> {
 }
 
 struct Use {
+    /// Without the next.
     descriptors: usize,
+    api_connections: usize,
     memory: u64,
 }
 
@@ -80,16 +126,13 @@ fn uses(lab: &Lab) -> Result<Vec<(Component, Node, Use)>> {
     for node in lab.nodes() {
         for component in [Component::Agent, Component::Controller] {
             if let Ok(process) = component.pid(lab, node).map(Process) {
-                let (descriptors, memory) =
-                    (process.descriptors()?.len(), process.private_bytes()?);
-                all.push((
-                    component,
-                    node,
-                    Use {
-                        descriptors,
-                        memory,
-                    },
-                ));
+                let api_connections = process.connections_to(API_PORT)?;
+                let used = Use {
+                    descriptors: process.descriptors()?.len().saturating_sub(api_connections),
+                    api_connections,
+                    memory: process.private_bytes()?,
+                };
+                all.push((component, node, used));
             }
         }
     }
@@ -124,6 +167,7 @@ fn wipe(lab: &Lab, node: Node) -> Result<()> {
 /// Empties each Node's kernel, and starts new agents and controllers to fill it.
 pub fn compare_with_fresh(run: &Run<'_>, disks: StateDisks<'_>) -> Result<()> {
     let (lab, record) = (run.lab, run.record);
+    let _standstill = Standstill::begin(lab)?;
     let (aged, aged_uses) = (still(lab)?, uses(lab)?);
     record.note("comparing each Node with what a fresh agent builds");
     for controller in lab.controllers()? {
@@ -155,14 +199,21 @@ pub fn compare_with_fresh(run: &Run<'_>, disks: StateDisks<'_>) -> Result<()> {
             })
         };
         let descriptors = alike().map(|it| it.2.descriptors).max().unwrap_or_default();
+        let api_connections = alike()
+            .map(|it| it.2.api_connections)
+            .max()
+            .unwrap_or_default();
         let memory = alike().map(|it| it.2.memory).max().unwrap_or_default();
         let figures = format!(
-            "the {component} on {node} had {} descriptors and {:.1} MiB, and a fresh one has {descriptors} and {:.1}",
+            "the {component} on {node} had {} connections to the API server, {} other descriptors and {:.1} MiB, \
+             and a fresh one has {api_connections}, {descriptors} and {:.1}",
+            aged.api_connections,
             aged.descriptors,
             aged.memory as f64 / MIB,
             memory as f64 / MIB,
         );
         match aged.descriptors > descriptors + SPARE_DESCRIPTORS
+            || aged.api_connections > api_connections + SPARE_API_CONNECTIONS
             || aged.memory > memory + SPARE_MEMORY
         {
             true => record.fail(Check::Leak, figures),
@@ -181,9 +232,23 @@ impl Baseline {
     }
 
     /// It compares only sizes, since a reboot gives other Pods of the lab new links.
-    pub fn require_again(&self, lab: &Lab, record: &Record<'_>) {
+    pub fn require_again(&self, lab: &Lab, namespace: &str, record: &Record<'_>) {
         record.note("deleting the run's objects, which must leave nothing");
-        let gone = still(lab).and_then(|_| {
+        // Kubernetes may be slow to begin, for the reason that `Standstill` gives.
+        let emptied = wait_for(
+            "the run's Pods and Services to be deleted",
+            PATIENCE,
+            || {
+                ["pods", "services"].into_iter().try_for_each(|kind| {
+                    let left = api::list(lab, &format!("/api/v1/namespaces/{namespace}/{kind}"))?;
+                    match left.len() {
+                        0 => Ok(()),
+                        count => Err(Error::Failed(format!("{count} {kind} are left"))),
+                    }
+                })
+            },
+        );
+        let gone = emptied.and_then(|()| still(lab)).and_then(|_| {
             wait_for("the Nodes to be as they were", GRACE, || {
                 let mut extra = Vec::new();
                 for (node, mut now) in snapshots(lab)? {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Scope};
@@ -15,7 +15,7 @@ use super::policy::Role;
 use super::record::Count;
 use super::{Check, Run, probes};
 use crate::api::Session;
-use crate::{Lab, Namespace, Node, Result};
+use crate::{Lab, Namespace, Node, Result, echo};
 
 const INTERVAL: Duration = Duration::from_millis(400);
 
@@ -47,6 +47,10 @@ pub struct Census(Mutex<Known>);
 pub struct Known {
     pub pods: BTreeMap<String, Arc<Member>>,
     pub cluster_ips: BTreeMap<String, Vec<IpAddr>>,
+    /// This and the next lead to the echo server. By Service.
+    pub node_ports: BTreeMap<String, u16>,
+    /// By Pod, from NodePortLocal's annotation.
+    pub local_ports: BTreeMap<String, SocketAddr>,
 }
 
 impl Census {
@@ -84,6 +88,24 @@ fn member(run: &Run<'_>, pod: &Value) -> Option<Member> {
     })
 }
 
+fn by_name<T>(list: &Value, of: impl Fn(&Value) -> Option<T>) -> BTreeMap<String, T> {
+    let entry = |it: &Value| Some((text(&it["metadata"]["name"]), of(it)?));
+    items(&list["items"]).filter_map(entry).collect()
+}
+
+fn node_port(service: &Value) -> Option<u16> {
+    let port = items(&service["spec"]["ports"]).find(|it| it["port"] == echo::PORT)?;
+    port["nodePort"].as_u64()?.try_into().ok()
+}
+
+fn local_port(pod: &Value) -> Option<SocketAddr> {
+    let annotation = text(&pod["metadata"]["annotations"]["nodeportlocal.antrea.io"]);
+    let entries = serde_json::from_str(&annotation).ok()?;
+    let entry = items(&entries).find(|it| it["podPort"] == echo::PORT)?;
+    let port = entry["nodePort"].as_u64()?.try_into().ok()?;
+    Some(SocketAddr::new(text(&entry["nodeIP"]).parse().ok()?, port))
+}
+
 /// IPv4 first.
 fn routable(network: &Namespace) -> Vec<IpAddr> {
     let mut addresses = network.addresses().unwrap_or_default();
@@ -117,15 +139,15 @@ pub fn keep<'s>(run: &'s Run<'_>, scope: &'s Scope<'s, '_>) -> Result<()> {
             }
             (old.values()).for_each(|it| it.is_gone.store(true, Ordering::Relaxed));
             run.census.known().pods = now;
+            run.census.known().local_ports = by_name(&pods, local_port);
         }
         if let Ok(services) = list("services") {
             let addresses = |service: &Value| {
                 let listed = items(&service["spec"]["clusterIPs"]);
-                listed.filter_map(|it| text(it).parse().ok()).collect()
+                listed.map(|it| text(it).parse().ok()).collect()
             };
-            let all = items(&services["items"]);
-            let all = all.map(|it| (text(&it["metadata"]["name"]), addresses(it)));
-            run.census.known().cluster_ips = all.collect();
+            run.census.known().cluster_ips = by_name(&services, addresses);
+            run.census.known().node_ports = by_name(&services, node_port);
         }
         count_addresses(run);
         thread::sleep(INTERVAL);

@@ -11,7 +11,7 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use super::census::items;
-use super::policy::{self, PORTS, ROLES, Role, Rules};
+use super::policy::{self, PORTS, PROTOCOLS, ROLES, Rules};
 use super::record::Count;
 use super::{Run, connections};
 use crate::api::Session;
@@ -23,6 +23,8 @@ const PAUSE: Duration = Duration::from_millis(200);
 const MOST_PASSING_PODS: usize = 6;
 /// Of each other kind that comes and goes.
 const SLOTS: u8 = 4;
+const TEAMS: u8 = 3;
+const NODE_PORT_LOCAL: &str = "nodeportlocal.antrea.io/enabled";
 const ANTREA: &str = "/apis/crd.antrea.io/v1beta1";
 
 pub struct Churn<'a> {
@@ -44,9 +46,14 @@ fn of_antrea(kind: &str, name: &str, spec: Value) -> Value {
 }
 
 fn service(name: &str, selector: &Value) -> Value {
-    let udp =
-        PORTS.map(|port| json!({"name": format!("u{port}"), "protocol": "UDP", "port": port}));
-    let ports = [&udp[..], &[json!({"name": "echo", "port": echo::PORT})]].concat();
+    let probed = |protocol: &str| {
+        let name = protocol.to_lowercase();
+        PORTS.map(
+            |port| json!({"name": format!("{name}{port}"), "protocol": protocol, "port": port}),
+        )
+    };
+    let mut ports = PROTOCOLS.map(probed).concat();
+    ports.push(json!({"name": "echo", "port": echo::PORT}));
     // A kubelet that cannot report must not cost a healthy Pod its Service.
     let spec = json!({"selector": selector, "ports": ports, "ipFamilyPolicy": "PreferDualStack", "publishNotReadyAddresses": true});
     object("v1", "Service", name, spec)
@@ -81,8 +88,13 @@ impl<'a> Churn<'a> {
             let server = connections::server(node);
             this.add_pod(&connections::client(node), node, "standing")?;
             this.add_pod(&server, node, "standing")?;
-            let service = service(&server, &json!({"name": server}));
-            this.api.create(&this.own("services"), &service)?;
+            let selector = json!({"name": server});
+            let mut inner = service(&server, &selector);
+            inner["metadata"]["annotations"] = json!({NODE_PORT_LOCAL: "true"});
+            let mut outer = service(&connections::node_port(node), &selector);
+            outer["spec"]["type"] = "NodePort".into();
+            this.api.create(&this.own("services"), &inner)?;
+            this.api.create(&this.own("services"), &outer)?;
         }
         if let Some(like) = run.egress_ips.first() {
             let spare = Vec::from_iter(egress::addresses(*like).skip(1).take(SLOTS.into()));
@@ -99,8 +111,13 @@ impl<'a> Churn<'a> {
         format!("/api/v1/namespaces/{}/{resource}", self.namespace)
     }
 
-    fn role(&mut self) -> Role {
-        Role(self.random.u8(..ROLES))
+    /// A Pod keeps its role, by which probes are judged, and changes its team, which all else selects.
+    fn team(&mut self) -> String {
+        self.random.u8(..TEAMS).to_string()
+    }
+
+    fn some_team(&mut self) -> Value {
+        json!({"matchLabels": {"team": self.team()}})
     }
 
     fn add_pod(&mut self, name: &str, node: Node, stay: &str) -> Result<()> {
@@ -112,8 +129,8 @@ impl<'a> Churn<'a> {
             "containers": [{"name": "toolbox", "image": TOOLBOX}],
         });
         let mut pod = object("v1", "Pod", name, spec);
-        let role = self.role().0.to_string();
-        pod["metadata"]["labels"] = json!({"name": name, "role": role, "stay": stay});
+        let (role, team) = (self.random.u8(..ROLES).to_string(), self.team());
+        pod["metadata"]["labels"] = json!({"name": name, "role": role, "team": team, "stay": stay});
         self.api.create(&self.own("pods"), &pod)
     }
 
@@ -121,12 +138,13 @@ impl<'a> Churn<'a> {
         while run.is_churning.load(Ordering::Relaxed)
             || self.unwritten.is_some() && run.record.is_clean()
         {
-            let (count, changed) = match self.random.u8(..10) {
+            let (count, changed) = match self.random.u8(..11) {
                 _ if self.unwritten.is_some() => (Count::PolicyWrites, self.edit_judge(run)),
                 0..2 => (Count::PodsCreated, self.change_pods(run)),
                 2..5 => (Count::ServiceWrites, self.change_service()),
                 5..7 => (Count::PolicyWrites, self.edit_judge(run)),
                 7..9 => (Count::PolicyWrites, self.change_other_policy()),
+                9 => (Count::PodsRelabelled, self.relabel(run)),
                 _ if run.egress_ips.is_empty() => continue,
                 _ => (Count::EgressWrites, self.change_egress()),
             };
@@ -155,6 +173,16 @@ impl<'a> Churn<'a> {
         Ok(Some(format!("created {name} on {node}")))
     }
 
+    fn relabel(&mut self, run: &Run<'_>) -> Result<Option<String>> {
+        let names = Vec::from_iter(run.census.known().pods.keys().cloned());
+        let (Some(name), team) = (self.random.choice(names), self.team()) else {
+            return Ok(None);
+        };
+        let patch = json!({"metadata": {"labels": {"team": team}}});
+        self.api.merge(&self.own(&format!("pods/{name}")), &patch)?;
+        Ok(Some(format!("moved {name} to team {team}")))
+    }
+
     /// Creates the object if it is absent, and otherwise deletes it or patches it to this.
     fn toggle(&mut self, collection: &str, object: &Value) -> Result<Option<String>> {
         let name = object["metadata"]["name"].as_str().unwrap_or_default();
@@ -178,13 +206,13 @@ impl<'a> Churn<'a> {
     }
 
     fn change_service(&mut self) -> Result<Option<String>> {
-        let (name, role) = (self.slot("service"), self.role());
-        let mut service = service(&name, &role.selector()["matchLabels"]);
+        let (name, team) = (self.slot("service"), self.some_team());
+        let mut service = service(&name, &team["matchLabels"]);
         let mut choose = |one, other| json!(if self.random.bool() { one } else { other });
         service["spec"]["type"] = choose("ClusterIP", "NodePort");
         service["spec"]["sessionAffinity"] = choose("None", "ClientIP");
         service["spec"]["internalTrafficPolicy"] = choose("Cluster", "Local");
-        let annotation = ("nodeportlocal.antrea.io/enabled", choose("true", "false"));
+        let annotation = (NODE_PORT_LOCAL, choose("true", "false"));
         service["metadata"]["annotations"] = json!(BTreeMap::from([annotation]));
         self.toggle(&self.own("services"), &service)
     }
@@ -207,8 +235,8 @@ impl<'a> Churn<'a> {
 
     /// None of these has a say on the ports that are probed.
     fn change_other_policy(&mut self) -> Result<Option<String>> {
-        let (name, own, peer) = (self.slot("other"), self.role(), self.role());
-        let (own, peers) = (own.selector(), json!([{"podSelector": peer.selector()}]));
+        let (name, own, peer) = (self.slot("other"), self.some_team(), self.some_team());
+        let peers = json!([{"podSelector": peer}]);
         let first = self.random.u16(9000..9100);
         let ports = json!([{"port": first, "endPort": first + self.random.u16(1..100)}]);
         if self.random.bool() {
@@ -246,7 +274,7 @@ impl<'a> Churn<'a> {
             return Ok(Some(format!("gave the pool to {nodes:?}")));
         }
         let namespace = json!({"matchLabels": {"kubernetes.io/metadata.name": self.namespace}});
-        let pods = json!({"namespaceSelector": namespace, "podSelector": self.role().selector()});
+        let pods = json!({"namespaceSelector": namespace, "podSelector": self.some_team()});
         let spec = json!({"appliedTo": pods, "externalIPPool": "lab-churn"});
         let egress = egress::object("Egress", &self.slot("lab-later"), spec);
         self.toggle(&format!("{ANTREA}/egresses"), &egress)

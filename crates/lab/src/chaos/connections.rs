@@ -1,18 +1,22 @@
-//! TCP from a standing Pod on each Node to one on every Node, directly and through a Service.
+//! TCP from a standing Pod on each Node to one on every Node, directly and through a Service, and
+//! from `outside` through the Nodes' ports.
 //!
 //! Each path keeps one connection open and opens others. A Node is healthy unless it is cut off or
 //! rebooting: with no agent, no controller and no API server it must still carry both.
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
+use serde_json::Value;
+
+use super::census::items;
 use super::record::Count;
 use super::{Check, Run};
 use crate::echo;
 use crate::error::Context;
-use crate::{Error, Node, Result};
+use crate::{Error, Host, Namespace, Node, Result, api};
 
 const TICK: Duration = Duration::from_millis(100);
 const TICKS_TO_A_NEW_ONE: u32 = 5;
@@ -26,45 +30,73 @@ pub fn server(node: Node) -> String {
     format!("server-{node}")
 }
 
+/// The Service of that server which has a NodePort.
+pub fn node_port(node: Node) -> String {
+    format!("port-{node}")
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    Pod,
+    ClusterIp,
+    /// This and the next are dialled from `outside`.
+    NodePort,
+    NodePortLocal,
+}
+
+impl Way {
+    /// Those that Seine serves with these Helm values.
+    pub fn all_with(values: &Value) -> Vec<Self> {
+        let has_node_ports = values["antreaProxy"]["proxyAll"] == true;
+        let has_local_ports = values["nodePortLocal"]["enable"] == true;
+        let mut ways = vec![Self::Pod, Self::ClusterIp];
+        ways.extend(has_node_ports.then_some(Self::NodePort));
+        ways.extend(has_local_ports.then_some(Self::NodePortLocal));
+        ways
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Path {
+    /// The client's Node, or the one that `outside` dials.
     from: Node,
     to: Node,
-    by_service: bool,
+    way: Way,
 }
 
 fn paths(run: &Run<'_>) -> Vec<Path> {
     let nodes = || run.outages.keys().copied();
     let pairs = nodes().flat_map(|from| nodes().map(move |to| (from, to)));
-    let both = |(from, to)| {
-        [false, true].map(|by_service| Path {
-            from,
-            to,
-            by_service,
-        })
-    };
-    pairs.flat_map(both).collect()
+    let each = |(from, to)| run.ways.iter().map(move |&way| Path { from, to, way });
+    let exists = |it: &Path| it.way != Way::NodePortLocal || it.from == it.to;
+    pairs.flat_map(each).filter(exists).collect()
 }
 
 impl Path {
     /// Where there are two families, a Pod is dialled in the first and a Service in the second.
-    fn dial(self, run: &Run<'_>) -> Result<TcpStream> {
+    fn ends(self, run: &Run<'_>) -> Option<(Namespace, SocketAddr)> {
         let (known, server) = (run.census.known(), server(self.to));
-        let address = match self.by_service {
-            true => known.cluster_ips.get(&server).and_then(|it| it.last()),
-            false => known.pods.get(&server).and_then(|it| it.addresses.first()),
+        let address = match self.way {
+            Way::Pod => (*known.pods.get(&server)?.addresses.first()?, echo::PORT).into(),
+            Way::ClusterIp => (*known.cluster_ips.get(&server)?.last()?, echo::PORT).into(),
+            Way::NodePort => {
+                let port = *known.node_ports.get(&node_port(self.to))?;
+                (*run.lab.addresses(self.from).ok()?.last()?, port).into()
+            }
+            Way::NodePortLocal => *known.local_ports.get(&server)?,
         };
-        let ends = known
-            .pods
-            .get(&client(self.from))
-            .cloned()
-            .zip(address.copied());
-        drop(known);
+        let client = match self.way {
+            Way::Pod | Way::ClusterIp => known.pods.get(&client(self.from))?.network.clone(),
+            Way::NodePort | Way::NodePortLocal => run.lab.namespace(Host::Outside).ok()?,
+        };
+        Some((client, address))
+    }
+
+    fn dial(self, run: &Run<'_>) -> Result<TcpStream> {
+        let (ends, server) = (self.ends(run), server(self.to));
         let (client, address) =
-            ends.ok_or_else(|| Error::Failed(format!("{self} has no Pod yet")))?;
-        let dialled = client
-            .network
-            .run(|| echo::dial(SocketAddr::new(address, echo::PORT)))?;
+            ends.ok_or_else(|| Error::Failed(format!("{self} has no Pod or no port yet")))?;
+        let dialled = client.run(|| echo::dial(address))?;
         match dialled.could_not(format_args!("open {self}"))? {
             (stream, greeting) if greeting.server == server => Ok(stream),
             (_, greeting) => Err(Error::Failed(format!("{self} reached {}", greeting.server))),
@@ -109,17 +141,14 @@ impl Path {
 
 impl std::fmt::Display for Path {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let way = if self.by_service {
-            "the Service"
-        } else {
-            "the Pod"
-        };
-        write!(
-            f,
-            "the connection from {} to {way} {}",
-            self.from,
-            server(self.to)
-        )
+        let (from, server) = (self.from, server(self.to));
+        f.write_str("the connection from ")?;
+        match self.way {
+            Way::Pod => write!(f, "{from} to the Pod {server}"),
+            Way::ClusterIp => write!(f, "{from} to the Service {server}"),
+            Way::NodePort => write!(f, "outside to {server} by a NodePort on {from}"),
+            Way::NodePortLocal => write!(f, "outside to {server} by NodePortLocal"),
+        }
     }
 }
 
@@ -128,7 +157,43 @@ fn exchange(mut stream: &TcpStream) -> io::Result<()> {
     stream.read_exact(&mut [0])
 }
 
+/// What is up to Kubernetes: it may take a minute after a restart of the API server.
+fn require_endpoints(run: &Run<'_>) -> Result<()> {
+    let path = format!(
+        "/apis/discovery.k8s.io/v1/namespaces/{}/endpointslices",
+        run.namespace
+    );
+    let (slices, pods) = (api::list(run.lab, &path)?, run.census.known().pods.clone());
+    let lists = |service: &str, address: &IpAddr| {
+        let is_own =
+            |it: &&Value| it["metadata"]["labels"]["kubernetes.io/service-name"] == service;
+        let mut endpoints = slices
+            .iter()
+            .filter(is_own)
+            .flat_map(|it| items(&it["endpoints"]));
+        endpoints.any(|it| it["addresses"][0] == address.to_string())
+    };
+    for &node in run.outages.keys() {
+        let running = |name: String| {
+            let pod = pods
+                .get(&name)
+                .filter(|it| !it.is_of_an_earlier_boot(run.lab));
+            pod.ok_or_else(|| Error::Failed(format!("kubelet has not reported {name} as running")))
+        };
+        running(client(node))?;
+        let addresses = &running(server(node))?.addresses;
+        for service in [server(node), node_port(node)] {
+            if !addresses.iter().all(|it| lists(&service, it)) {
+                let why = format!("Kubernetes has not updated the EndpointSlices of {service}");
+                return Err(Error::Failed(why));
+            }
+        }
+    }
+    Ok(())
+}
+
 pub fn require_all_paths(run: &Run<'_>) -> Result<()> {
+    require_endpoints(run)?;
     (paths(run).into_iter()).try_for_each(|path| path.dial(run).map(drop))
 }
 

@@ -7,6 +7,7 @@ mod audit;
 mod census;
 mod churn;
 mod connections;
+mod delays;
 mod disk;
 mod faults;
 mod flows;
@@ -15,6 +16,7 @@ mod plan;
 mod policy;
 mod probes;
 mod record;
+mod streams;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -25,10 +27,12 @@ use serde_json::Value;
 
 use self::census::Census;
 use self::churn::Churn;
+use self::delays::Delays;
 use self::plan::Plan;
 use self::policy::History;
 use self::record::Record;
 pub use self::record::{Check, Report};
+use crate::component::Components;
 use crate::egress::{self, Egresses};
 use crate::namespace::finish;
 use crate::wait::PATIENCE;
@@ -43,6 +47,7 @@ struct Run<'a> {
     /// Empty where the release has no Egress.
     egress_ips: Vec<std::net::IpAddr>,
     history: History,
+    ways: Vec<connections::Way>,
     census: Census,
     /// For each Node, a count that is odd from a cut or a reboot until the lab has recovered.
     outages: BTreeMap<Node, AtomicU32>,
@@ -66,17 +71,25 @@ impl Run<'_> {
     }
 
     /// Waits until Seine is ready, the policy is Realized and every connection can be made.
-    fn recover(&self) -> Result<()> {
-        self.lab.wait_ready()?;
+    /// Returns what it waited for longest.
+    fn recover(&self) -> Result<Option<String>> {
+        let mut delays = Delays::new();
+        let ready = wait_for("Seine's Pods", PATIENCE, || {
+            let unready = Components::fetch(self.lab).map(|it| it.unready(self.lab));
+            delays.note(unready.and_then(|why| why.map_or(Ok(()), |it| Err(Error::Failed(it)))))
+        });
+        // This says more of a failure.
+        self.lab.wait_ready().and(ready)?;
+        delays.charge("no controller serves".into());
         let begun = Instant::now();
         wait_for("the lab to recover", PATIENCE, || {
-            self.history.require_realized_since(begun)?;
-            connections::require_all_paths(self)
+            delays.note(self.history.require_realized_since(begun))?;
+            delays.note(connections::require_all_paths(self))
         })?;
         for count in self.outages.values() {
             count.fetch_add(count.load(Ordering::SeqCst) % 2, Ordering::SeqCst);
         }
-        Ok(())
+        Ok(delays.longest())
     }
 
     fn play(&self, mut plan: Plan, length: Duration) -> Result<()> {
@@ -91,7 +104,7 @@ impl Run<'_> {
             })?;
             let ended = Instant::now();
             match self.recover() {
-                Ok(()) => self.record.recovered(ended.elapsed()),
+                Ok(delay) => self.record.recovered(ended.elapsed(), delay),
                 Err(error) => self.record.fail(Check::Recovery, error),
             }
         }
@@ -112,7 +125,7 @@ impl Run<'_> {
             self.is_churning.store(false, Ordering::Relaxed);
             finish(churning);
             let played = played.and_then(|()| match self.record.is_clean() {
-                true => self.recover(),
+                true => self.recover().map(drop),
                 false => Ok(()),
             });
             drop(stop);
@@ -172,6 +185,7 @@ pub fn run(lab: &Lab, seed: u64, length: Duration, say: &(dyn Fn(&str) + Sync)) 
         record: &record,
         egress_ips,
         history: History::default(),
+        ways: connections::Way::all_with(&values),
         census: Census::default(),
         outages: (lab.nodes().into_iter().map(|it| (it, AtomicU32::new(1)))).collect(),
         is_churning: AtomicBool::new(true),
@@ -189,9 +203,10 @@ pub fn run(lab: &Lab, seed: u64, length: Duration, say: &(dyn Fn(&str) + Sync)) 
     });
     drop(churn);
     drop(run);
+    let namespace = workload.namespace.clone();
     drop((egresses, workload));
     match outcome {
-        Ok(()) if record.is_clean() => before.require_again(lab, &record),
+        Ok(()) if record.is_clean() => before.require_again(lab, &namespace, &record),
         Ok(()) => {}
         Err(Error::Interrupted) => return Err(Error::Interrupted),
         Err(error) => record.fail(Check::Recovery, error),

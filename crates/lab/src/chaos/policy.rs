@@ -19,6 +19,7 @@ pub const ROLES: u8 = 3;
 /// Probes to the first meet ingress rules, and those to the second egress rules. A denial that moved
 /// from one end to the other would have a gap, since two Nodes cannot change together.
 pub const PORTS: [u16; 2] = [7001, 7002];
+pub const PROTOCOLS: [&str; 2] = ["UDP", "TCP"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Role(pub u8);
@@ -48,7 +49,7 @@ impl Rules {
 
     pub fn spec(self) -> Value {
         let rules = |port: u16, peers: &str, rejects: bool| {
-            let ports = json!([{"protocol": "UDP", "port": port}]);
+            let ports = json!(PROTOCOLS.map(|it| json!({"protocol": it, "port": port})));
             let roles = || (0..ROLES).map(Role);
             let paths = roles().flat_map(|from| roles().map(move |to| Path { from, to, port }));
             let allowed = paths

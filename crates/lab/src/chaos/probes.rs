@@ -1,4 +1,4 @@
-//! Datagrams from every Pod to every other, and to `outside`. Whoever receives one judges it.
+//! Probes from every Pod to every other, by UDP and TCP, and to `outside`. Whoever receives one judges it.
 //!
 //! Each says who sent it and when, so no verdict rests on an address, which Pods pass on.
 
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::census::Member;
 use super::policy::{PORTS, Path, Role};
 use super::record::Count;
+use super::streams::{Dialler, Listener};
 use super::{Check, Run};
 use crate::echo::{self, Server};
 use crate::error::Context;
@@ -23,6 +24,8 @@ const TICK: Duration = Duration::from_millis(40);
 const TARGETS_IN_A_TICK: usize = 4;
 /// Half of the probes are on flows that last, and half on those of a socket this old at most.
 const FRESH: Duration = Duration::from_secs(1);
+/// One probe to a Pod or a Service in so many is by TCP.
+const STREAM_ODDS: u8 = 10;
 const OUTSIDE_PORT: u16 = 7003;
 
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
@@ -51,18 +54,22 @@ fn arrivals(socket: &UdpSocket) -> impl Iterator<Item = (Probe, IpAddr)> {
     datagrams.flatten()
 }
 
-fn send(socket: &UdpSocket, me: &Member, to: IpAddr, port: u16) -> bool {
+fn probe(me: &Member, to: IpAddr) -> Vec<u8> {
     let probe = Probe {
         sender: me.name.clone(),
         role: me.role.0,
         dialled: to,
         sent: EPOCH.elapsed(),
     };
+    serde_json::to_vec(&probe).unwrap_or_default()
+}
+
+fn send(socket: &UdpSocket, me: &Member, to: IpAddr, port: u16) -> bool {
+    let bytes = probe(me, to);
     let to = match to {
         IpAddr::V4(address) => address.to_ipv6_mapped(),
         IpAddr::V6(address) => address,
     };
-    let bytes = serde_json::to_vec(&probe).unwrap_or_default();
     socket.send_to(&bytes, SocketAddr::from((to, port))).is_ok()
 }
 
@@ -73,6 +80,8 @@ pub fn act(run: &Run<'_>, me: &Member) {
     let outside = run.lab.addresses(Host::Outside).unwrap_or_default();
     let _ = me.network.run(|| -> io::Result<()> {
         let (listeners, lasting) = ([bind(PORTS[0])?, bind(PORTS[1])?], bind(0)?);
+        let mut doors = [Listener::bind(PORTS[0])?, Listener::bind(PORTS[1])?];
+        let mut dialler = Dialler::default();
         let (mut fresh, mut made) = (bind(0)?, Instant::now());
         let mut random = fastrand::Rng::with_seed(EPOCH.elapsed().as_nanos() as u64);
         while run.is_probing() && !me.is_gone.load(Ordering::Relaxed) {
@@ -96,14 +105,28 @@ pub fn act(run: &Run<'_>, me: &Member) {
                             .denying(Path { from, to, port }, now, now)
                             .is_some()
                     };
-                    if !me.addresses.contains(&address) && send(socket, me, address, port) {
+                    let has_left = match random.u8(..STREAM_ODDS) {
+                        _ if me.addresses.contains(&address) => false,
+                        0 => dialler.dial((address, port).into(), probe(me, address)),
+                        _ => send(socket, me, address, port),
+                    };
+                    if has_left {
                         (run.record)
                             .count(Count::DeniedProbesSent, to.is_some_and(is_denied).into());
                     }
                 }
             }
             for (listener, port) in listeners.iter().zip(PORTS) {
-                arrivals(listener).for_each(|(probe, source)| judge(run, me, port, &probe, source));
+                arrivals(listener)
+                    .for_each(|(probe, source)| judge(run, me, (port, "UDP"), &probe, source));
+            }
+            dialler.go_on();
+            for (door, port) in doors.iter_mut().zip(PORTS) {
+                door.receive(|bytes, source| {
+                    if let Ok(probe) = serde_json::from_slice(bytes) {
+                        judge(run, me, (port, "TCP"), &probe, source.ip().to_canonical());
+                    }
+                });
             }
             thread::sleep(TICK);
         }
@@ -120,19 +143,22 @@ fn targets(run: &Run<'_>) -> Vec<(IpAddr, Option<Role>)> {
     pods.chain(services.map(|it| (*it, None))).collect()
 }
 
-fn judge(run: &Run<'_>, me: &Member, port: u16, probe: &Probe, source: IpAddr) {
+fn judge(run: &Run<'_>, me: &Member, (port, protocol): (u16, &str), probe: &Probe, source: IpAddr) {
     // A Pod may reach itself through a Service.
     if probe.sender == me.name {
         return;
     }
     let (from, to) = (Role(probe.role), me.role);
     match (run.history).denying(Path { from, to, port }, *EPOCH + probe.sent, Instant::now()) {
-        None => run.record.count(Count::AllowedProbesArrived, 1),
+        None => {
+            run.record.count(Count::AllowedProbesArrived, 1);
+            run.record.count(Count::AllowedStreamsArrived, (protocol == "TCP").into());
+        }
         Some(_) if me.is_of_an_earlier_boot(run.lab) => {}
         Some((realized, current)) => run.record.fail(
             Check::Policy,
             format_args!(
-                "{} ({source}) reached {} on {} by {}:{port}, which generations {realized} and {current} deny",
+                "{} ({source}) reached {} on {} by {protocol} to {}:{port}, which generations {realized} and {current} deny",
                 probe.sender, me.name, me.node, probe.dialled
             ),
         ),

@@ -36,11 +36,13 @@ pub enum Check {
 #[serde(rename_all = "camelCase")]
 pub enum Count {
     PodsCreated,
+    PodsRelabelled,
     ServiceWrites,
     PolicyWrites,
     EgressWrites,
     DeniedProbesSent,
     AllowedProbesArrived,
+    AllowedStreamsArrived,
     EgressProbesArrived,
     ConnectionsOpened,
     Exchanges,
@@ -52,11 +54,13 @@ impl Count {
     fn name(self) -> &'static str {
         match self {
             Self::PodsCreated => "Pods created",
+            Self::PodsRelabelled => "Pods relabelled",
             Self::ServiceWrites => "Writes of Services",
             Self::PolicyWrites => "Writes of policies",
             Self::EgressWrites => "Writes of Egresses and pools",
             Self::DeniedProbesSent => "Denied probes sent",
             Self::AllowedProbesArrived => "Allowed probes that arrived",
+            Self::AllowedStreamsArrived => "Of those, by TCP",
             Self::EgressProbesArrived => "Probes that reached outside",
             Self::ConnectionsOpened => "Connections opened",
             Self::Exchanges => "Exchanges on open connections",
@@ -130,9 +134,12 @@ impl<'a> Record<'a> {
         self.note(format_args!("{}{details}", kind.name()));
     }
 
-    pub fn recovered(&self, after: Duration) {
+    pub fn recovered(&self, after: Duration, delay: Option<String>) {
         self.report().recovery_seconds.push(after.as_secs_f32());
-        self.note(format_args!("recovered, {after:.1?} after the last fault"));
+        let delay = delay.map(|it| format!(": {it}")).unwrap_or_default();
+        self.note(format_args!(
+            "recovered, {after:.1?} after the last fault{delay}"
+        ));
     }
 
     pub fn count(&self, count: Count, more: u64) {
@@ -163,6 +170,7 @@ impl<'a> Record<'a> {
         let needed = [
             (Check::Policy, Count::DeniedProbesSent),
             (Check::Policy, Count::AllowedProbesArrived),
+            (Check::Policy, Count::AllowedStreamsArrived),
             (Check::Connection, Count::Exchanges),
             (Check::Address, Count::AddressCensuses),
         ];

@@ -52,7 +52,7 @@ impl Health {
     pub fn new(config: &ProxyAllConfig, settled: watch::Receiver<Option<Instant>>) -> Option<Self> {
         let node_address = config.health_address?;
         // There can be thousands of ports. If this fails, the log says so for those that do not open.
-        let _ = crate::open_files::raise_limit();
+        let _ = seine_api::open_files::raise_limit();
         Some(Self {
             server: Server::new(settled),
             node_address,

@@ -5,7 +5,7 @@ mod members;
 
 use std::net::SocketAddr;
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use seine_api::open_files;
 use seine_api::protocol::client::Trust;
 use seine_api::protocol::{CA_CONFIG_MAP, CA_KEY};
 use serde_json::{Value, json};
@@ -35,9 +35,7 @@ struct Samples {
 }
 
 pub fn run(datapath: Option<Datapath>, agents: u16, progress: impl Fn(&str)) -> Result<Report> {
-    getrlimit(Resource::RLIMIT_NOFILE)
-        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most))
-        .could_not("raise the limit on open files")?;
+    open_files::raise_limit().could_not("raise the limit on open files")?;
     let mut borrowed = Borrowed::default();
     progress("Starting a cluster");
     let lab = borrowed.single(Network::Seine, datapath)?;

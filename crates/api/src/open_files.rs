@@ -1,4 +1,4 @@
-//! The limit of open files, for the features that hold a socket for each of thousands of ports.
+//! The limit of open files, for the programs that hold thousands of sockets.
 
 use std::io;
 
