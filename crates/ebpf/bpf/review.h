@@ -230,8 +230,11 @@ __verified_alone int inspect(struct connection *c, const struct packet *p, const
 	if ((opens && c->closed) || (!routed && !is_abandoned(c)))
 		goto remove;
 	standing = consult_services(c, p, d);
-	if (routed && standing == SHUT_OUT)
+	if (routed && standing == SHUT_OUT) {
+		if (READ_ONCE(c->version) == d->version)
+			c->expires = now_seconds() + lifetime(c, c->side[CLIENT].flow.protocol);
 		return FOUND_SHUT_OUT;
+	}
 	if (!routed || c->revoked ||
 	    (opens && !c->established && !(from_client && is_resent(c, p)))) {
 		revoke(c, d->version);

@@ -120,9 +120,8 @@ impl Ebpf {
         self.import_connections(&mut copied)?;
         self.node
             .set_moving_connections(Connections::is_moving(&self.retiring)?)?;
-        let switched = self.switch_programs(network, &mut copied);
+        self.switch_programs(network, &mut copied)?;
         self.node.set_moving_connections(false)?;
-        switched?;
         self.retiring.unpin()
     }
 
@@ -169,7 +168,11 @@ impl Ebpf {
             return fail(rows.iter(), &error.into());
         }
         let mut failures = self.policies.write(policy, rows);
-        let failed: BTreeSet<_> = failures.iter().map(|failure| failure.row).collect();
+        let mut failed: BTreeSet<_> = failures.iter().map(|failure| failure.row).collect();
+        // A subject that is refused for lack of room has been written all the same.
+        for refusal in self.policies.refused() {
+            failed.remove(&refusal.row);
+        }
         for link in links {
             let row = RowKey::Subject(link);
             if !failed.contains(&row)

@@ -190,10 +190,7 @@ impl Lab {
     /// The process of the program with this name on a Node, such as `ovs-vswitchd`. Fails while
     /// there is none.
     pub fn pid_of(&self, node: Node, program: &str) -> Result<Pid> {
-        let pid = self
-            .machine(node)
-            .find_process("comm", |name| name.trim() == program)?;
-        pid.ok_or_else(|| Error::Failed(format!("{program} is not running on {node}")))
+        self.machine(node).pid_of(program)
     }
 
     /// The controllers that have a process, ready or not.
@@ -209,9 +206,12 @@ impl Lab {
 
     /// The API server's process, as the caller sees it. SIGSTOP and SIGCONT make an outage.
     pub fn api_server_pid(&self) -> Result<Pid> {
-        let host = self.machine(Host::ControlPlane);
-        let pid = host.find_process("comm", |name| name.trim() == "kube-apiserver")?;
-        pid.ok_or_else(|| Error::Failed("the API server is not running".into()))
+        self.machine(Host::ControlPlane).pid_of("kube-apiserver")
+    }
+
+    /// The same for etcd. SIGSTOP makes every API server unready.
+    pub fn etcd_pid(&self) -> Result<Pid> {
+        self.machine(Host::ControlPlane).pid_of("etcd")
     }
 
     /// Stops a Node's kube-proxy and has it delete its rules. It is back after a reboot.

@@ -46,6 +46,7 @@ mod site;
 mod start;
 mod tools;
 mod underlay;
+mod usage;
 mod wait;
 mod workload;
 

@@ -146,7 +146,7 @@ impl Machine {
         let path = self.root()?.join(DAEMONS).join(format!("{program}.json"));
         let changed = files::read_json::<Vec<String>>(&path).is_ok_and(|old| old != arguments);
         files::write_json(&path, &arguments)?;
-        if changed && let Some(pid) = self.find_process("comm", |name| name.trim() == program)? {
+        if changed && let Some(pid) = self.find_program(program)? {
             // It may have ended by itself.
             let _ = kill(pid, Signal::SIGKILL);
         }
@@ -158,12 +158,24 @@ impl Machine {
         let path = self.root()?.join(DAEMONS).join(format!("{program}.json"));
         fs::remove_file(path).could_not(format_args!("stop {program} on {}", self.name))?;
         wait_for(&format!("{program} to end"), PATIENCE, || {
-            let Some(pid) = self.find_process("comm", |name| name.trim() == program)? else {
+            let Some(pid) = self.find_program(program)? else {
                 return Ok(());
             };
             let _ = kill(pid, Signal::SIGKILL);
             Err(Error::Failed("it is running".into()))
         })
+    }
+
+    /// Fails while the program has no process.
+    pub fn pid_of(&self, program: &str) -> Result<Pid> {
+        let absent = || Error::Failed(format!("{program} is not running on {}", self.name));
+        self.find_program(program)?.ok_or_else(absent)
+    }
+
+    fn find_program(&self, program: &str) -> Result<Option<Pid>> {
+        // The kernel keeps no more of a name.
+        let kept = program.get(..15).unwrap_or(program);
+        self.find_process("comm", |name| name.trim() == kept)
     }
 
     /// The first of the host's processes whose file `/proc/PID/{file}` passes `test`.

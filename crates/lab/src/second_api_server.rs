@@ -1,19 +1,16 @@
 //! A second kube-apiserver on the same etcd, for showing that clients move between two.
 
-use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::PathBuf;
 
 use hyper::Request;
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 
 use crate::error::Context;
-use crate::init::{DAEMONS, PROGRAMS};
+use crate::init::PROGRAMS;
 use crate::machine::Machine;
 use crate::pki::{ADMIN, Authority};
 use crate::wait::PATIENCE;
-use crate::{Error, Host, Lab, Result, api, control_plane, files, wait_for, wait_until};
+use crate::{Error, Host, Lab, Result, api, control_plane, files, wait_for};
 
 /// A link to kube-apiserver, so that init and the lab tell the two processes apart.
 const PROGRAM: &str = "second-api";
@@ -32,13 +29,6 @@ impl Lab {
     /// The first API server, as the lab's hosts reach it.
     pub fn api_server_url(&self) -> String {
         self.options.ip_family.api_url()
-    }
-
-    /// etcd's process, as the caller sees it. SIGSTOP makes every API server unready.
-    pub fn etcd_pid(&self) -> Result<Pid> {
-        let host = self.machine(Host::ControlPlane);
-        let pid = host.find_process("comm", |name| name.trim() == "etcd")?;
-        pid.ok_or_else(|| Error::Failed("etcd is not running".into()))
     }
 }
 
@@ -106,11 +96,7 @@ impl SecondApiServer {
 
     /// Its connections are closed, and new ones refused.
     pub fn kill(&self) -> Result<()> {
-        fs::remove_file(self.daemon_file()?).could_not("take the second API server from init")?;
-        self.signal(Signal::SIGKILL)?;
-        wait_until("the second API server to end", PATIENCE, || {
-            self.pid().is_err()
-        })
+        self.host().stop(PROGRAM)
     }
 
     /// It turns unready and goes on serving, as in the first stage of a graceful shutdown.
@@ -149,20 +135,8 @@ impl SecondApiServer {
         self.lab.machine(Host::ControlPlane)
     }
 
-    fn daemon_file(&self) -> Result<PathBuf> {
-        let folder = self.host().root()?.join(DAEMONS);
-        Ok(folder.join(format!("{PROGRAM}.json")))
-    }
-
-    fn pid(&self) -> Result<Pid> {
-        let pid = self
-            .host()
-            .find_process("comm", |name| name.trim() == PROGRAM)?;
-        pid.ok_or_else(|| Error::Failed("the second API server is not running".into()))
-    }
-
     fn signal(&self, signal: Signal) -> Result<()> {
-        kill(self.pid()?, signal).could_not("signal the second API server")
+        kill(self.host().pid_of(PROGRAM)?, signal).could_not("signal the second API server")
     }
 
     fn check_ready(&self) -> Result<()> {

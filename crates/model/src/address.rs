@@ -1,13 +1,15 @@
 //! IP families, values that exist once per family, and a Node's Pod CIDR.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 use std::str::FromStr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::Exit;
+
+use crate::numeric::{self, bits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Family {
@@ -167,18 +169,7 @@ impl PodCidr {
     }
 
     fn at(self, offset: u128) -> IpAddr {
-        let bits = bits(self.0.addr()) + offset;
-        match self.family() {
-            Family::V4 => Ipv4Addr::from_bits(bits as u32).into(),
-            Family::V6 => Ipv6Addr::from_bits(bits).into(),
-        }
-    }
-}
-
-fn bits(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(address) => address.to_bits().into(),
-        IpAddr::V6(address) => address.to_bits(),
+        numeric::address(self.family(), bits(self.0.addr()) + offset)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Validated plain types, a Node's desired state, and the record of which rows the kernel lacks.
 //!
-//! Nothing here does I/O or knows Kubernetes or Linux.
+//! Nothing here does I/O or knows Kubernetes. Only [`wiring`] knows of Linux: it has the names and
+//! marks on which the host and the datapaths must agree.
 
 mod address;
 mod alias;
@@ -13,6 +14,7 @@ mod reconciler;
 mod service;
 mod state;
 
+pub mod numeric;
 pub mod policy;
 pub mod wiring;
 

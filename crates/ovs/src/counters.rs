@@ -7,8 +7,8 @@ use seine_model::Kind;
 
 use crate::Ovs;
 use crate::daemon::Error;
-use crate::install::{Cookie, Listed};
-use crate::openflow::Flow;
+use crate::install::Listed;
+use crate::openflow::{Cookie, Flow};
 use crate::pipeline::{REASONS, table};
 use crate::render::forwarding::drop_priority;
 use crate::render::trap::LOG_METER;

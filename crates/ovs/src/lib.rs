@@ -62,8 +62,10 @@ pub struct Ovs {
     adapter: Option<Adapter>,
     /// `None` while no `ovs-vswitchd` is known to hold what `installed` says.
     switch: Option<Switch>,
-    /// Of the last `switch`.
+    /// Of the last `switch`, or of the last attempt to have one.
     was_waiting: bool,
+    /// The bridge lacked the Node's ports during this wait, so no connection passes it.
+    is_new: bool,
     installed: Installed,
     /// The switch has lost flows that the renderers take for written.
     has_lost_flows: bool,
@@ -95,6 +97,7 @@ impl Ovs {
             adapter: adapter.map_err(Error::failed_to("open the tunnel's adapter"))?,
             switch: None,
             was_waiting: false,
+            is_new: false,
             installed: Installed::default(),
             has_lost_flows: false,
             errands: Errands::new(renderers.numbers.clone()),
@@ -142,9 +145,10 @@ impl Datapath for Ovs {
         let tracker = conntrack::Tracker::of(&self.options);
         let start = Instant::now();
         while start.elapsed() < FLUSH_BUDGET
-            && let Some(address) = self.departed.pop_first()
+            && let Some(&address) = self.departed.first()
         {
             tracker.end_streams_of(address)?;
+            self.departed.remove(&address);
         }
         self.connection_use = tracker.table_use()?;
         Ok(())

@@ -35,11 +35,7 @@ impl Ovs {
         let run_dir = self.options.run_dir.clone();
         let socket = run_dir.management_socket(&self.options.bridge);
         Box::new(move || {
-            let bridge = format!("unix:{}", socket.display());
-            let dump = |what| {
-                let arguments = ["--no-names", "-O", "OpenFlow15", what, &bridge];
-                run_dir.run("ovs-ofctl", &arguments, "")
-            };
+            let dump = |what| run_dir.ofctl(&socket, what, None, "");
             let (flows, groups) = (dump("dump-flows")?, dump("dump-groups")?);
             Ok(choose(&flows, &groups, choice.as_ref()))
         })

@@ -42,7 +42,7 @@ pub mod zone {
 }
 
 /// Those that more than one renderer knows. The others are in the renderers, within these numbers:
-/// connections and forwarding 0-59, Services 60-79, policy 80-99, the agent's port 100-109,
+/// connections and forwarding 0-59 and 73, Services 60-72, policy 80-99, the agent's port 100-109,
 /// neighbours 110-119.
 pub mod table {
     use crate::openflow::Table;

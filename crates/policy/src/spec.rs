@@ -147,8 +147,7 @@ pub enum GroupSpec {
     /// The Pods that the Service selects.
     Service(NamespacedName),
     /// Groups of the same scope. If one is defective, so is this, though in `appliedTo` the others
-    /// still count. If one has children itself, this selects nothing, as in Antrea, and a policy
-    /// that uses it is Failed.
+    /// still count. If one has children itself, this is defective too, and none counts.
     Children(Box<[Name]>),
     /// It selects nothing.
     Empty,

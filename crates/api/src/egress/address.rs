@@ -53,27 +53,3 @@ pub fn are_sources(first: IpAddr, last: IpAddr, field: Field) -> bool {
     }
     found.is_none()
 }
-
-/// `None` at the end of its family.
-pub fn after(address: IpAddr) -> Option<IpAddr> {
-    with_bits(address, bits(address).checked_add(1)?)
-}
-
-/// `None` at the start of its family.
-pub fn before(address: IpAddr) -> Option<IpAddr> {
-    with_bits(address, bits(address).checked_sub(1)?)
-}
-
-pub fn bits(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(address) => address.to_bits().into(),
-        IpAddr::V6(address) => address.to_bits(),
-    }
-}
-
-fn with_bits(like: IpAddr, bits: u128) -> Option<IpAddr> {
-    Some(match like {
-        IpAddr::V4(_) => Ipv4Addr::from_bits(bits.try_into().ok()?).into(),
-        IpAddr::V6(_) => Ipv6Addr::from_bits(bits).into(),
-    })
-}

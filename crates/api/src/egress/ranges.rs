@@ -5,9 +5,10 @@ use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use seine_model::Family;
+use seine_model::numeric::{after, before, bits};
 
 use super::Defects;
-use super::address::{self, after, before, bits};
+use super::address;
 use crate::crd::{ExternalIpPoolSpec, IpRange};
 use crate::project::field::{Field, quoted, sound_spec};
 

@@ -2,10 +2,11 @@
 //! addresses in use, never with the size of a range.
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use seine_api::egress::Ranges;
 use seine_model::Family;
+use seine_model::numeric::{address, bits};
 
 const REMEMBERED: usize = 4096;
 
@@ -54,18 +55,4 @@ pub fn candidates<'a, T>(
             .filter(|it| !freed.turns.contains_key(it))
             .chain(freed.in_turn.values().copied().filter(in_pool))
     })
-}
-
-fn bits(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(address) => address.to_bits().into(),
-        IpAddr::V6(address) => address.to_bits(),
-    }
-}
-
-fn address(family: Family, bits: u128) -> IpAddr {
-    match family {
-        Family::V4 => Ipv4Addr::from_bits(bits as u32).into(),
-        Family::V6 => Ipv6Addr::from_bits(bits).into(),
-    }
 }

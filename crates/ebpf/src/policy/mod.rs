@@ -106,12 +106,7 @@ impl<S: Store> Policies<S> {
             }
         };
         if let Err(error) = result {
-            let error = WriteError::from(error);
-            let failure = |row: &RowKey| Failure {
-                row: *row,
-                error: error.clone(),
-            };
-            return changed.iter().map(failure).collect();
+            return crate::fail(changed.iter(), &error.into());
         }
         self.refused()
     }
@@ -177,7 +172,8 @@ impl<S: Store> Policies<S> {
         self.state = State::Synced(synced);
     }
 
-    fn refused(&self) -> Vec<Failure> {
+    /// None after a transaction that failed.
+    pub fn refused(&self) -> Vec<Failure> {
         let State::Synced(synced) = &self.state else {
             return Vec::new();
         };

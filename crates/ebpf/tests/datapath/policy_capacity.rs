@@ -4,10 +4,10 @@ use seine_datapath::suite::Backend;
 use seine_datapath::suite::bed::policy::{default_deny, port, rule};
 use seine_datapath::suite::bed::{Bed, Node, Plan, Pod, Server, families};
 use seine_datapath::{DropReason, Table};
-use seine_model::RowKey;
 use seine_model::policy::Action::{Allow, Drop};
 use seine_model::policy::Direction::Ingress;
 use seine_model::policy::Rule;
+use seine_model::{Exit, Family, RowKey};
 
 use crate::capacity::failures;
 use crate::{EBPF, open};
@@ -77,4 +77,21 @@ fn rules_that_do_not_fit_lose_no_denial_and_shrinking_or_more_room_recovers() {
     assert_enforced(&crowded_servers);
     assert_enforced(&modest_servers);
     assert!(node.counters().tables[&Table::Policy].entries > ENTRIES);
+}
+
+#[test]
+fn a_pod_whose_ingress_rules_do_not_fit_still_loses_its_exit() {
+    let bed = Bed::with(SMALL, Plan::with_egress(1));
+    let (node, closed) = (&bed.nodes[0], Family::ALL.map(Exit::Closed));
+    let pod = node.pod();
+    node.set_exits(&pod, closed);
+    let server = bed.outside.serve(Family::V4);
+    pod.udp(server.address).send(b"captured").unwrap();
+    node.assert_drops(&[(DropReason::NoEgressOwner, 1)]);
+
+    let denials = (0..300).map(|index| on_port(81 + 2 * index, rule(Ingress, Drop)));
+    // These rows have no exit.
+    overflow(node, &pod, &Vec::from_iter(denials));
+    let seen = server.echo(&pod.udp(server.address), b"free");
+    assert_eq!(seen.ip(), node.address(Family::V4));
 }

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use seine_model::Family;
+use seine_model::numeric::bits;
 
 /// The parts of a concatenation, in turn. Each is padded to four bytes.
 pub struct Fields<'a> {
@@ -49,18 +50,4 @@ pub fn prefix(first: IpAddr, last: IpAddr) -> Option<IpNet> {
     let length = IpNet::from(first).max_prefix_len().checked_sub(host_bits)?;
     let net = IpNet::new(first, length).ok()?;
     (net.network() == first && net.broadcast() == last).then_some(net)
-}
-
-pub fn before(address: IpAddr) -> Option<IpAddr> {
-    Some(match address {
-        IpAddr::V4(address) => address.to_bits().checked_sub(1)?.to_be_bytes().into(),
-        IpAddr::V6(address) => address.to_bits().checked_sub(1)?.to_be_bytes().into(),
-    })
-}
-
-fn bits(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(address) => address.to_bits().into(),
-        IpAddr::V6(address) => address.to_bits(),
-    }
 }

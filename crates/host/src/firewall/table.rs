@@ -5,12 +5,13 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use netlink_packet_core::parse_ip;
+use seine_model::numeric::before;
 use seine_model::{Family, NodeNetwork, Peer, PodCidr};
 
 use super::chains::{self, Chain};
 use super::egress_sets::Set;
 use super::egress_table::Record;
-use super::fields::{before, prefix};
+use super::fields::prefix;
 use super::nat_sets;
 use super::nat_table;
 use super::nftables::{Element, Layout, Nftables, TableId};
@@ -85,13 +86,13 @@ impl Table {
             && sets.all(|w| has(w.peer_cidrs) && has(w.peer_nodes) && has(w.egress_stuck))
             && Set::ALL.into_iter().all(|set| has(set.name()))
             && nat_sets::Set::all().all(|set| has(&set.to_string()));
-        let refilled = whole
-            && self
-                .refill(&chains, &layout)
-                .inspect_err(|error| tracing::warn!(%error, "replacing table inet seine"))
-                .is_ok();
-        if !refilled {
-            self.replace(&chains, known)?;
+        match whole.then(|| self.refill(&chains, &layout)) {
+            Some(done @ (Ok(()) | Err(Error::Stalled { .. }))) => done?,
+            Some(Err(error)) => {
+                tracing::warn!(%error, "replacing table inet seine");
+                self.replace(&chains, known)?;
+            }
+            None => self.replace(&chains, known)?,
         }
 
         // What is read back becomes the standard, so it must not be damaged already.

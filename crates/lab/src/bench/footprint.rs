@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use super::borrowed::Borrowed;
 use super::report::{Figure, Report, Target::AtMost};
 use super::series::Series;
-use super::usage::{MIB, Process};
 use crate::site::Lock;
+use crate::usage::{MIB, Process};
 use crate::{Datapath, Result, image};
 
 const ROUNDS: usize = 3;

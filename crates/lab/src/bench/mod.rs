@@ -13,7 +13,6 @@ mod probe;
 mod report;
 mod series;
 pub mod services;
-pub(crate) mod usage;
 mod writer;
 
 pub use report::Report;

@@ -11,10 +11,10 @@ use super::disk::{self, StateDisks};
 use super::kernel::{self, Snapshot};
 use super::record::{Count, Record};
 use super::{Check, Run};
-use crate::bench::usage::{MIB, Process};
 use crate::component::Component;
 use crate::error::Context;
 use crate::plan::API_PORT;
+use crate::usage::{MIB, Process};
 use crate::wait::PATIENCE;
 use crate::{Datapath, Error, Host, Lab, Node, Result, api, files, wait_for};
 
@@ -57,12 +57,9 @@ struct Standstill(Pid);
 
 impl Standstill {
     fn begin(lab: &Lab) -> Result<Self> {
-        let is_it = |name: &str| name.starts_with("kube-controller");
         let pid = lab
             .machine(Host::ControlPlane)
-            .find_process("comm", is_it)?;
-        let pid =
-            pid.ok_or_else(|| Error::Failed("kube-controller-manager is not running".into()))?;
+            .pid_of("kube-controller-manager")?;
         kill(pid, Signal::SIGSTOP).could_not("stop kube-controller-manager")?;
         Ok(Self(pid))
     }

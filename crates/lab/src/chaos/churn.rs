@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::census::items;
 use super::policy::{self, PORTS, PROTOCOLS, ROLES, Rules};
 use super::record::Count;
-use super::{Run, connections};
+use super::{Run, barrier, connections};
 use crate::api::Session;
 use crate::image::TOOLBOX;
 use crate::wait::PATIENCE;
@@ -96,6 +96,8 @@ impl<'a> Churn<'a> {
             this.api.create(&this.own("services"), &inner)?;
             this.api.create(&this.own("services"), &outer)?;
         }
+        let barrier = service(barrier::NAME, &json!({barrier::NAME: "here"}));
+        this.api.create(&this.own("services"), &barrier)?;
         if let Some(like) = run.egress_ips.first() {
             let spare = Vec::from_iter(egress::addresses(*like).skip(1).take(SLOTS.into()));
             let range = json!({"start": spare.first(), "end": spare.last()});

@@ -5,18 +5,17 @@
 //! rebooting: with no agent, no controller and no API server it must still carry both.
 
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::census::items;
 use super::record::Count;
 use super::{Check, Run};
 use crate::echo;
 use crate::error::Context;
-use crate::{Error, Host, Namespace, Node, Result, api};
+use crate::{Error, Host, Namespace, Node, Result};
 
 const TICK: Duration = Duration::from_millis(100);
 const TICKS_TO_A_NEW_ONE: u32 = 5;
@@ -157,43 +156,7 @@ fn exchange(mut stream: &TcpStream) -> io::Result<()> {
     stream.read_exact(&mut [0])
 }
 
-/// What is up to Kubernetes: it may take a minute after a restart of the API server.
-fn require_endpoints(run: &Run<'_>) -> Result<()> {
-    let path = format!(
-        "/apis/discovery.k8s.io/v1/namespaces/{}/endpointslices",
-        run.namespace
-    );
-    let (slices, pods) = (api::list(run.lab, &path)?, run.census.known().pods.clone());
-    let lists = |service: &str, address: &IpAddr| {
-        let is_own =
-            |it: &&Value| it["metadata"]["labels"]["kubernetes.io/service-name"] == service;
-        let mut endpoints = slices
-            .iter()
-            .filter(is_own)
-            .flat_map(|it| items(&it["endpoints"]));
-        endpoints.any(|it| it["addresses"][0] == address.to_string())
-    };
-    for &node in run.outages.keys() {
-        let running = |name: String| {
-            let pod = pods
-                .get(&name)
-                .filter(|it| !it.is_of_an_earlier_boot(run.lab));
-            pod.ok_or_else(|| Error::Failed(format!("kubelet has not reported {name} as running")))
-        };
-        running(client(node))?;
-        let addresses = &running(server(node))?.addresses;
-        for service in [server(node), node_port(node)] {
-            if !addresses.iter().all(|it| lists(&service, it)) {
-                let why = format!("Kubernetes has not updated the EndpointSlices of {service}");
-                return Err(Error::Failed(why));
-            }
-        }
-    }
-    Ok(())
-}
-
 pub fn require_all_paths(run: &Run<'_>) -> Result<()> {
-    require_endpoints(run)?;
     (paths(run).into_iter()).try_for_each(|path| path.dial(run).map(drop))
 }
 

@@ -9,9 +9,9 @@ use std::net::{Ipv4Addr, TcpStream};
 use serde_json::Value;
 
 use super::census::items;
-use crate::bench::usage::Process;
 use crate::component::{Component, Components};
 use crate::error::Context;
+use crate::usage::Process;
 use crate::{Datapath, Error, Lab, Node, Result, api, process, tools};
 
 /// By part, such as `links`. A line can be there more than once.

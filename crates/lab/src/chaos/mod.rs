@@ -4,6 +4,7 @@
 //! seed fixes the faults and what the churn tries; the machine decides how they interleave.
 
 mod audit;
+mod barrier;
 mod census;
 mod churn;
 mod connections;
@@ -25,6 +26,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+use self::barrier::Barriers;
 use self::census::Census;
 use self::churn::Churn;
 use self::delays::Delays;
@@ -49,6 +51,7 @@ struct Run<'a> {
     history: History,
     ways: Vec<connections::Way>,
     census: Census,
+    barriers: Barriers,
     /// For each Node, a count that is odd from a cut or a reboot until the lab has recovered.
     outages: BTreeMap<Node, AtomicU32>,
     is_churning: AtomicBool,
@@ -81,8 +84,10 @@ impl Run<'_> {
         // This says more of a failure.
         self.lab.wait_ready().and(ready)?;
         delays.charge("no controller serves".into());
-        let begun = Instant::now();
+        let (begun, barrier) = (Instant::now(), self.barriers.next(self));
+        wait_for("the run's Pods", PATIENCE, || delays.note(barrier.send()))?;
         wait_for("the lab to recover", PATIENCE, || {
+            delays.note(barrier.require_passed())?;
             delays.note(self.history.require_realized_since(begun))?;
             delays.note(connections::require_all_paths(self))
         })?;
@@ -187,6 +192,7 @@ pub fn run(lab: &Lab, seed: u64, length: Duration, say: &(dyn Fn(&str) + Sync)) 
         history: History::default(),
         ways: connections::Way::all_with(&values),
         census: Census::default(),
+        barriers: Barriers::default(),
         outages: (lab.nodes().into_iter().map(|it| (it, AtomicU32::new(1)))).collect(),
         is_churning: AtomicBool::new(true),
         is_probing: AtomicBool::new(true),

@@ -4,6 +4,7 @@ use std::io::{self, BufReader, ErrorKind, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
 use serde::Deserialize;
@@ -32,7 +33,7 @@ struct Reply {
 
 impl Control {
     pub(super) fn open(daemon: Daemon, socket: &Path) -> Result<Self, Error> {
-        let stream = connect(socket).map_err(|cause| Error::Away {
+        let stream = connect(socket, PATIENCE).map_err(|cause| Error::Away {
             daemon,
             socket: socket.into(),
             cause,
@@ -128,11 +129,12 @@ fn text(value: Value) -> String {
     }
 }
 
-fn connect(path: &Path) -> io::Result<UnixStream> {
+/// `patience` bounds each read and write.
+pub fn connect(path: &Path, patience: Duration) -> io::Result<UnixStream> {
     let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(patience))?;
     // This also bounds the wait for a daemon whose backlog is full.
-    socket.set_write_timeout(Some(PATIENCE))?;
+    socket.set_write_timeout(Some(patience))?;
     socket.connect(&SockAddr::unix(path)?)?;
     Ok(socket.into())
 }

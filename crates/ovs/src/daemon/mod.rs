@@ -17,6 +17,7 @@ use std::process::Command;
 use serde::Deserialize;
 
 pub use self::control::Control;
+pub(crate) use self::control::connect;
 pub use self::error::Error;
 pub use self::kernel::require_module;
 use self::ovsdb::{RESTORE_WAIT, ROOT};
@@ -70,6 +71,20 @@ impl RunDir {
         }
         let mut roots = self.database()?.select::<Root>(ROOT, &["other_config"])?;
         Ok((roots.pop()).is_some_and(|root| root.other_config.get(RESTORE_WAIT) == Some("true")))
+    }
+
+    /// `socket` is a bridge's management socket.
+    pub(crate) fn ofctl(
+        &self,
+        socket: &Path,
+        command: &str,
+        argument: Option<&str>,
+        input: &str,
+    ) -> Result<String, Error> {
+        let bridge = format!("unix:{}", socket.display());
+        let mut arguments = vec!["--no-names", "-O", "OpenFlow15", command, &bridge];
+        arguments.extend(argument);
+        self.run("ovs-ofctl", &arguments, input)
     }
 
     /// Runs one of Open vSwitch's programs to its end, and returns its output.

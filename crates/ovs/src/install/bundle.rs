@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use super::Cookie;
-use crate::openflow::{GroupId, Table};
+use crate::openflow::{Cookie, GroupId, Table};
 
 /// Its steps are in the order of the fields. A flow needs its groups, and is deleted with them. One
 /// that is added in another's place keeps that one's counters, and the deletion then finds nothing.

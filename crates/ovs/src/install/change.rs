@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::cookie::{Cookie, digest};
 use super::ledger::{self, Entry};
-use crate::openflow::{Action, Flow, Table};
+use crate::openflow::{Action, Cookie, Flow, Table, digest};
 use crate::render::{Owner, Part};
 
 /// What an owner is to have from now on. With no flows, it is to be forgotten.

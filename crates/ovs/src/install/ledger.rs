@@ -10,8 +10,7 @@ use ipnet::IpNet;
 use seine_model::{Frontend, PodLink, RowKey};
 use serde::{Deserialize, Serialize};
 
-use super::cookie::{Cookie, digest};
-use crate::openflow::{Action, Field, Flow, GroupId, Match, Table};
+use crate::openflow::{Action, Cookie, Field, Flow, GroupId, Match, Table, digest};
 use crate::pipeline::table;
 use crate::render::{Owner, Topic};
 

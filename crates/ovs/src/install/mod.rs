@@ -5,7 +5,6 @@
 
 mod bundle;
 mod change;
-mod cookie;
 mod ledger;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -14,9 +13,8 @@ use seine_model::Kind;
 
 pub use self::bundle::{Bundle, Strays};
 pub use self::change::Change;
-pub use self::cookie::{Cookie, digest};
 use self::ledger::{Entry, Found};
-use crate::openflow::{GroupId, Table};
+use crate::openflow::{Cookie, GroupId, Table};
 use crate::pipeline::table;
 use crate::render::Owner;
 

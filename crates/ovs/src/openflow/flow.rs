@@ -79,6 +79,14 @@ impl CtState {
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Match(BTreeMap<Field, (u128, u128)>);
 
+pub fn is(bits: impl Into<Bits>, value: impl Into<u128>) -> Match {
+    Match::any().is(bits, value)
+}
+
+pub fn on(flag: Bits) -> Match {
+    is(flag, true)
+}
+
 impl Match {
     pub fn any() -> Self {
         Self::default()

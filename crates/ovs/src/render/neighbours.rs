@@ -9,10 +9,10 @@ use seine_datapath::DropReason;
 use seine_model::wiring::GATEWAY_MAC;
 use seine_model::{Family, NodeNetwork, Pod, PodLink};
 
-use super::forwarding::{LINK_LOCAL_V6, arrives_by, from, is};
+use super::forwarding::{LINK_LOCAL_V6, arrives_by, from};
 use super::trap::{Errand, send};
 use crate::edge::{mac_number, set_mac};
-use crate::openflow::{Action, Field, Flow, Match, Port, Table, number_of};
+use crate::openflow::{Action, Field, Flow, Match, Port, Table, is, number_of};
 use crate::pipeline::{drop_as, port, reg, subject_number, table};
 
 /// Checks who asks.

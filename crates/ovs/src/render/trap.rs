@@ -12,8 +12,8 @@
 
 use seine_model::Family;
 
-use super::forwarding::{arrives_by, is, on};
-use crate::openflow::{Action, Bits, Field, Flow, Match, Table};
+use super::forwarding::arrives_by;
+use crate::openflow::{Action, Bits, Field, Flow, Match, Table, is, on};
 use crate::pipeline::{Answer, port, reg, table};
 
 /// Subroutine: meters a copy. `clone` cannot hold a meter itself.

@@ -58,10 +58,7 @@ impl Switch {
     }
 
     fn ofctl(&self, command: &str, argument: Option<&str>, input: &str) -> Result<String, Error> {
-        let bridge = format!("unix:{}", self.socket.display());
-        let mut arguments = vec!["--no-names", "-O", "OpenFlow15", command, &bridge];
-        arguments.extend(argument);
-        self.run_dir.run("ovs-ofctl", &arguments, input)
+        self.run_dir.ofctl(&self.socket, command, argument, input)
     }
 
     /// Changing a meter resets its count, so one that is right is left alone.

@@ -7,10 +7,8 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use socket2::{Domain, SockAddr, Socket, Type};
-
-use crate::install::{Cookie, Listed};
-use crate::openflow::{GroupId, Table};
+use crate::install::Listed;
+use crate::openflow::{Cookie, GroupId, Table};
 use crate::pipeline::table;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -52,12 +50,7 @@ pub struct Wire(UnixStream);
 
 impl Wire {
     pub fn connect(path: &Path) -> io::Result<Self> {
-        let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-        socket.set_read_timeout(Some(TIMEOUT))?;
-        // This also limits the wait for a place in the listener's queue.
-        socket.set_write_timeout(Some(TIMEOUT))?;
-        socket.connect(&SockAddr::unix(path)?)?;
-        let mut wire = Self(socket.into());
+        let mut wire = Self(crate::daemon::connect(path, TIMEOUT)?);
         wire.send(message::HELLO, &[])?;
         Ok(wire)
     }

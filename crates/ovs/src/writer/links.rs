@@ -49,6 +49,9 @@ impl Ovs {
                 "attach the gateway's and the tunnel's adapter",
             ))?;
         }
+        if self.switch()?.is_waiting && !self.bridge.has_node(node)? {
+            self.is_new = true;
+        }
         self.bridge.set_node(node)?;
         self.errands.listen()
     }

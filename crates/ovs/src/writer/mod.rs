@@ -67,6 +67,7 @@ impl Ovs {
     pub(crate) fn attach(&mut self) -> Result<(), Error> {
         self.detach();
         let control = self.options.run_dir.connect()?;
+        self.was_waiting = self.options.run_dir.is_waiting()?;
         self.bridge.ensure()?;
         conntrack::Tracker::of(&self.options).set_limits()?;
         let switch = Switch::new(&self.options, control, self.options.run_dir.is_waiting()?)?;
@@ -95,7 +96,7 @@ impl Ovs {
             false => self.attach().and_then(|()| self.replay(state)),
         };
         let done = ready.and_then(|()| job(self));
-        let done = done.and_then(|done| self.end_wait().map(|()| done));
+        let done = done.and_then(|done| self.end_wait(state).map(|()| done));
         done.inspect_err(|_| self.detach())
     }
 
@@ -137,20 +138,26 @@ impl Ovs {
     }
 
     /// Lets the switch forward by its flows, once no connection could break for lack of one.
-    fn end_wait(&mut self) -> Result<(), Error> {
+    fn end_wait(&mut self, state: &DesiredState) -> Result<(), Error> {
         let has_node = self.installed.owners(Kind::Node).next().is_some();
-        let has_all = self.has_every_kind();
+        let has_pods = !self.ports.is_empty() || !state.pods.is_empty();
+        // Without a Pod it may still hold Egress IPs, and pass NodePorts on.
+        let is_needed = |kind: &Kind| match kind {
+            Kind::Policy | Kind::Pod => has_pods,
+            _ => has_pods || !self.is_new,
+        };
+        let has_all = (KINDS.into_iter().filter(is_needed)).all(|it| self.complete.contains(&it));
         let Some(switch) = self.switch.as_mut().filter(|it| it.is_waiting) else {
             return Ok(());
         };
-        if has_node && (has_all || self.ports.is_empty()) {
+        if has_node && has_all {
             self.bridge.set_waiting(false)?;
             if !switch.is_alive() {
                 // A successor must go on waiting, if it has not seen that yet.
                 self.bridge.set_waiting(true)?;
                 return Err(Error::Detached);
             }
-            switch.is_waiting = false;
+            (switch.is_waiting, self.is_new) = (false, false);
             switch.settle()?;
             tracing::info!(
                 flows = self.installed.flow_count(),

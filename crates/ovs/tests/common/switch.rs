@@ -122,6 +122,20 @@ fn a_new_agent_keeps_a_new_switch_waiting_for_the_last_kind() {
 }
 
 #[test]
+fn a_switch_without_pods_waits_for_all_but_policy() {
+    let bed = Bed::with(OVS, Plan::one_node());
+    let node = &bed.nodes[0];
+    let state = node.stop();
+    kill_switch(node);
+    node.open(OVS, Plan::default().limits, &state).unwrap();
+    for kind in [Kind::Node, Kind::Peer, Kind::Egress, Kind::Service] {
+        assert!(is_waiting(node), "without {kind:?}");
+        node.sync(&[kind]);
+    }
+    assert!(!is_waiting(node));
+}
+
+#[test]
 fn a_deleted_bridge_gets_everything_back_with_the_next_row() {
     let bed = Bed::with(OVS, Plan::one_node());
     let (node, guarded) = (&bed.nodes[0], Guarded::on(&bed));

@@ -1,7 +1,7 @@
 //! The objects that policies refer to by name: Tiers, groups and Services.
 
 use super::GroupStanding;
-use super::table::{HashMap, Postings};
+use super::table::{HashMap, HashSet, Postings};
 use crate::{DEFAULT_TIERS, Defect, GroupName, GroupSpec, Name, NamespacedName, Service};
 
 #[derive(Debug, Default)]
@@ -12,8 +12,9 @@ pub struct Catalog {
     parents: Postings<GroupName, GroupName>,
 }
 
+#[derive(Clone)]
 pub enum Resolved<'a> {
-    /// The group itself, or those of its children that exist.
+    /// The group itself, or those of its children that exist, each once.
     Parts(Vec<&'a GroupSpec>),
     NestedTooDeep(&'a Name),
     /// With the sound children, to which a policy is still applied.
@@ -56,7 +57,9 @@ impl Catalog {
             spec => return Some(Resolved::Parts(vec![spec])),
         };
         let (mut parts, mut too_deep, mut defect) = (Vec::new(), None, None);
-        for (index, child) in children.iter().enumerate() {
+        let mut named = HashSet::default();
+        let distinct = children.iter().enumerate();
+        for (index, child) in distinct.filter(|(_, child)| named.insert(*child)) {
             match self.groups.get(&sibling(name, child)) {
                 Some(GroupSpec::Defective(Defect { field, reason })) => {
                     defect.get_or_insert_with(|| Defect {

@@ -13,7 +13,7 @@ use super::Sources;
 use super::catalog::default_tier;
 use super::definition::{Definition, PodSet};
 use super::plan::{Plan, RelativeRule};
-use super::resolver::{Field, ResolvedPeers, Resolver};
+use super::resolver::{Field, ResolvedPeers, Resolver, Taken};
 use super::template::{Output, Template};
 use crate::{
     ISOLATION_KEY, Placement, PolicySpec, RuleSpec, TIER_APPLICATION, TIER_BASELINE, TrafficSpec,
@@ -61,7 +61,7 @@ pub fn compile(sources: &Sources, name: &PolicyName, spec: &PolicySpec) -> Plan 
         }
     };
     let mut output = Output::default();
-    let applied_to = resolver.applied_to(&spec.applied_to, Field::AppliedTo);
+    let applied_to = resolver.applied_to(&spec.applied_to, Field::AppliedTo, &mut Taken::default());
     let mut compiler = Compiler {
         policy: spec.id,
         stage,
@@ -122,7 +122,11 @@ fn define(output: &mut Output, sets: Vec<PodSet>) -> Groups {
 impl Compiler<'_> {
     /// Whether it fits.
     fn add(&mut self, rule: &RuleSpec, index: u32) -> bool {
-        let applied_to = self.applied_to(rule, index);
+        let own = self.own_applied_to(rule, index, &mut Taken::default());
+        let applied_to = match own {
+            Some(own) => own.iter().chain(&*self.applied_to).copied().collect(),
+            None => self.applied_to.clone(),
+        };
         let peers = self.resolver.peers(&rule.peers, rule.direction, index);
         let size = self.size_of(rule, &applied_to, &peers);
         if size > MAX_SIZE - self.size {
@@ -208,13 +212,13 @@ impl Compiler<'_> {
         direction: Direction,
         rest: impl Iterator<Item = (&'r RuleSpec, u32)>,
     ) {
-        let (mut first, mut denies) = (None, false);
+        let (mut first, mut denies, mut taken) = (None, false, Taken::default());
         let mut applied_to = BTreeSet::from_iter(self.applied_to.iter().copied());
         for (rule, index) in rest {
             first.get_or_insert((rule, index));
             denies |= rule.action != Action::Allow;
-            if !rule.applied_to.is_empty() {
-                applied_to.extend(self.applied_to(rule, index).iter());
+            if let Some(own) = self.own_applied_to(rule, index, &mut taken) {
+                applied_to.extend(own.iter());
             }
         }
         let Some((rule, index)) = first else { return };
@@ -245,15 +249,15 @@ impl Compiler<'_> {
         }
     }
 
-    fn applied_to(&mut self, rule: &RuleSpec, index: u32) -> Groups {
+    fn own_applied_to(&mut self, rule: &RuleSpec, index: u32, taken: &mut Taken) -> Option<Groups> {
         if rule.applied_to.is_empty() {
-            return self.applied_to.clone();
+            return None;
         }
         let field = Field::RuleAppliedTo(rule.direction, index);
-        let own = self.resolver.applied_to(&rule.applied_to, field);
+        let own = self.resolver.applied_to(&rule.applied_to, field, taken);
         let own = define(&mut self.output, own);
         self.also_applied_to.push(own.clone());
-        own.iter().chain(&*self.applied_to).copied().collect()
+        Some(own)
     }
 
     fn rank(&self, index: u32) -> Rank {

@@ -9,8 +9,6 @@ use super::table::{HashMap, PodKey, Postings, SetKey};
 use super::{Index, Sources};
 use crate::{Egress, Name};
 
-const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
-
 #[derive(Debug, Default)]
 pub struct Egresses {
     rows: HashMap<Name, Row>,
@@ -38,7 +36,7 @@ impl Egresses {
     }
 
     pub fn exits(&self, sets: &Sets, pod: PodKey) -> DualStack<Exit> {
-        let winners = FAMILIES.into_iter().filter_map(|family| {
+        let winners = Family::ALL.into_iter().filter_map(|family| {
             let offers = sets.of_pod(pod).filter_map(|set| self.best(set, family));
             offers.min()
         });
@@ -50,7 +48,7 @@ impl Egresses {
     }
 
     fn best_of_each(&self, set: SetKey) -> [Option<Offer>; 2] {
-        FAMILIES.map(|family| self.best(set, family))
+        Family::ALL.map(|family| self.best(set, family))
     }
 
     fn replace(&mut self, name: Name, new: Option<Row>) {

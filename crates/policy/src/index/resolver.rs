@@ -1,6 +1,6 @@
 //! Looks up the names in one policy, and notes what it read and what it found wrong.
 
-use std::fmt;
+use std::{fmt, ptr};
 
 use seine_model::policy::{Direction, PolicyName};
 
@@ -8,6 +8,7 @@ use super::catalog::{Catalog, Resolved, default_tier};
 use super::definition::{Definition, PodSet, Scope};
 use super::inventory::Inventory;
 use super::plan::RelativePeer;
+use super::table::{HashMap, HashSet};
 use super::{Problem, blocks};
 use crate::{
     AppliedTo, Defect, GroupName, GroupSpec, Name, NamespacedName, Namespaces, Peer, PolicySpec,
@@ -55,10 +56,27 @@ pub struct ResolvedPeers {
 
 type Parts<'a> = Vec<&'a GroupSpec>;
 
+/// What a list has of groups so far. It takes nothing twice, so it cannot outgrow the objects
+/// that it names, however often it and its groups repeat each other.
+#[derive(Default)]
+pub struct Taken {
+    groups: HashSet<GroupName>,
+    parts: HashSet<*const GroupSpec>,
+}
+
+impl Taken {
+    fn new_parts<'a>(&mut self, mut parts: Parts<'a>) -> Parts<'a> {
+        parts.retain(|part| self.parts.insert(ptr::from_ref(*part)));
+        parts
+    }
+}
+
 pub struct Resolver<'a> {
     catalog: &'a Catalog,
     inventory: &'a Inventory,
-    references: Vec<Reference>,
+    /// Many rules may name one group.
+    groups: HashMap<GroupName, Option<Resolved<'a>>>,
+    references: HashSet<Reference>,
     defects: Vec<Defect>,
     unsupported: Option<GroupName>,
 }
@@ -68,26 +86,27 @@ impl<'a> Resolver<'a> {
         Self {
             catalog,
             inventory,
-            references: Vec::new(),
+            groups: HashMap::default(),
+            references: HashSet::default(),
             defects: spec.defects.to_vec(),
             unsupported: None,
         }
     }
 
     pub fn finish(mut self) -> (Box<[Reference]>, Option<Problem>) {
-        self.references.sort_unstable();
-        self.references.dedup();
+        let mut references = Vec::from_iter(self.references);
+        references.sort_unstable();
         self.defects.dedup();
         let problem = match self.defects.is_empty() {
             true => self.unsupported.map(Problem::AppliedToUnsupportedGroup),
             false => Some(Problem::Defects(self.defects)),
         };
-        (self.references.into(), problem)
+        (references.into(), problem)
     }
 
     pub fn tier(&mut self, name: &Name) -> Option<u8> {
         default_tier(name).or_else(|| {
-            self.references.push(Reference::Tier(name.clone()));
+            self.references.insert(Reference::Tier(name.clone()));
             let priority = self.catalog.tiers.get(name).copied();
             if priority.is_none() {
                 let reason = format!("there is no Tier {name:?}; create it, or name another");
@@ -101,17 +120,23 @@ impl<'a> Resolver<'a> {
         let Some(name) = &policy.namespace else {
             return false;
         };
-        self.references.push(Reference::Logging(name.clone()));
+        self.references.insert(Reference::Logging(name.clone()));
         let namespace = self.inventory.namespace(name);
         namespace.is_some_and(|namespace| namespace.logging)
     }
 
-    pub fn applied_to(&mut self, entries: &[AppliedTo], field: Field) -> Vec<PodSet> {
+    pub fn applied_to(
+        &mut self,
+        entries: &[AppliedTo],
+        field: Field,
+        taken: &mut Taken,
+    ) -> Vec<PodSet> {
         let mut sets = Vec::new();
         for entry in entries {
             match entry {
                 AppliedTo::Pods(selector) => sets.push(PodSet::selected_by(selector)),
                 AppliedTo::ServiceAccount(account) => sets.push(PodSet::running_as(account)),
+                AppliedTo::Group(group) if !taken.groups.insert(group.clone()) => {}
                 AppliedTo::Group(group) => {
                     let (Ok(parts) | Err(parts)) = self.parts(group, field);
                     if parts.iter().any(|part| matches!(part, GroupSpec::Nodes(_))) {
@@ -124,6 +149,7 @@ impl<'a> Resolver<'a> {
                     if parts.iter().any(|part| reaches_beyond(group, part)) {
                         self.unsupported.get_or_insert_with(|| group.clone());
                     } else {
+                        let parts = taken.new_parts(parts);
                         sets.extend(parts.into_iter().filter_map(|part| self.pods_of(part)));
                     }
                 }
@@ -135,7 +161,7 @@ impl<'a> Resolver<'a> {
     pub fn peers(&mut self, peers: &[Peer], direction: Direction, index: u32) -> ResolvedPeers {
         let mut resolved = ResolvedPeers::default();
         let (fixed, relative) = (&mut resolved.fixed, &mut resolved.relative);
-        let mut all_blocks = Vec::new();
+        let (mut all_blocks, mut taken) = (Vec::new(), Taken::default());
         for peer in peers {
             match peer {
                 Peer::Pods(selector) => fixed.push(Definition::Pods(PodSet::selected_by(selector))),
@@ -152,10 +178,11 @@ impl<'a> Resolver<'a> {
                 }
                 Peer::Nodes(selector) => fixed.push(Definition::Nodes(selector.clone())),
                 Peer::Block(block) => all_blocks.push(block),
+                Peer::Group(group) if !taken.groups.insert(group.clone()) => {}
                 Peer::Group(group) => {
                     let parts = self.parts(group, Field::Peers(direction, index));
                     resolved.defective |= parts.is_err();
-                    for part in parts.unwrap_or_default() {
+                    for part in taken.new_parts(parts.unwrap_or_default()) {
                         match part {
                             GroupSpec::Nodes(nodes) => fixed.push(Definition::Nodes(nodes.clone())),
                             GroupSpec::Blocks(blocks) => all_blocks.extend(blocks),
@@ -180,29 +207,30 @@ impl<'a> Resolver<'a> {
 
     /// `Err` if the group is defective, with its sound children.
     fn parts(&mut self, group: &GroupName, field: Field) -> Result<Parts<'a>, Parts<'a>> {
-        self.references.push(Reference::Group(group.clone()));
+        self.references.insert(Reference::Group(group.clone()));
         let name = &group.name;
-        let (reason, parts) = match self.catalog.resolve(group) {
+        let known = self.groups.entry(group.clone());
+        let (reason, sound) = match known.or_insert_with(|| self.catalog.resolve(group)).clone() {
             None => return Ok(Vec::new()),
             Some(Resolved::Parts(parts)) => return Ok(parts),
             Some(Resolved::NestedTooDeep(child)) => (
-                format!("group {name:?} selects nothing, as its child {child:?} has children"),
-                Ok(Vec::new()),
+                format!("group {name:?} is nested too deep, as its child {child:?} has children"),
+                Vec::new(),
             ),
             Some(Resolved::Defective(Defect { field, reason }, sound)) => (
                 format!("group {name:?} has a defect in {field}: {reason}"),
-                Err(sound),
+                sound,
             ),
         };
         self.defect(field, reason);
-        parts
+        Err(sound)
     }
 
     fn pods_of(&mut self, part: &GroupSpec) -> Option<PodSet> {
         match part {
             GroupSpec::Pods(selector) => Some(PodSet::selected_by(selector)),
             GroupSpec::Service(name) => {
-                self.references.push(Reference::Service(name.clone()));
+                self.references.insert(Reference::Service(name.clone()));
                 let selector = self.catalog.services.get(name)?.selector.as_ref()?;
                 Some(PodSet::new(Scope::named(&name.namespace), selector))
             }

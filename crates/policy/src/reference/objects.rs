@@ -131,14 +131,14 @@ impl Cluster {
     /// The group itself, or else its children. `None` if it is defective.
     pub(super) fn parts(&self, group: &GroupName) -> Option<Vec<&GroupSpec>> {
         let is_defective = |part: &&GroupSpec| matches!(part, GroupSpec::Defective(_));
-        (!self.level(group).iter().any(is_defective)).then(|| self.applied_parts(group))
+        let parts = self.level(group);
+        (!parts.iter().any(|it| is_defective(it) || is_parent(it))).then_some(parts)
     }
 
     /// The same in `appliedTo`, where a defective child selects nothing and leaves the others.
     pub(super) fn applied_parts(&self, group: &GroupName) -> Vec<&GroupSpec> {
         let parts = self.level(group);
-        let is_parent = |part: &&GroupSpec| matches!(part, GroupSpec::Children(c) if !c.is_empty());
-        match parts.iter().any(is_parent) {
+        match parts.iter().copied().any(is_parent) {
             true => Vec::new(),
             false => parts,
         }
@@ -187,4 +187,8 @@ impl Cluster {
             _ => false,
         }
     }
+}
+
+fn is_parent(part: &GroupSpec) -> bool {
+    matches!(part, GroupSpec::Children(children) if !children.is_empty())
 }

@@ -59,12 +59,12 @@ fn a_service_reference_follows_the_services_selector() {
 }
 
 #[test]
-fn groups_that_are_each_others_child_select_nothing_and_fail_the_policy() {
+fn groups_that_are_each_others_child_fail_the_policy_and_lose_no_drop() {
     let mut world = World::with(drop_from("one"));
     world.group("pods", GroupSpec::Pods(across("", "")));
     world.group("one", children(&["pods", "other"]));
     world.group("other", children(&["one"]));
-    assert_eq!(world.clients("x/a"), "x/b y/a y/b z/a z/b");
+    assert_eq!(world.tcp("203.0.113.1", "x/a", 80), Drop);
     assert_eq!(
         failed_fields(&world, &drop_from("one")),
         ["spec.ingress[0].from"]
@@ -74,6 +74,7 @@ fn groups_that_are_each_others_child_select_nothing_and_fail_the_policy() {
 
     world.group("other", GroupSpec::Empty);
     assert_eq!(world.clients("x/a"), "");
+    assert_ne!(world.tcp("203.0.113.1", "x/a", 80), Drop);
     let standing = world.index.group_standing(&group("one"));
     assert_eq!(standing, Some(GroupStanding::Computed));
 }

@@ -3,7 +3,7 @@
 use seine_model::policy::Action::{self, Allow, Drop, Reject};
 use seine_model::policy::Direction::Egress;
 use seine_model::policy::{Peers, Traffic};
-use seine_policy::{Peer, Problem, RuleSpec};
+use seine_policy::{GroupSpec, Peer, Problem, RuleSpec};
 
 use crate::build::*;
 use crate::world::World;
@@ -51,4 +51,26 @@ fn a_policy_that_is_too_large_keeps_its_first_rules_and_loses_no_deny() {
 fn a_kubernetes_policy_that_is_too_large_still_isolates() {
     let policy = kubernetes("x/p", "", &[Egress]).rules([small(Allow), huge(Allow)]);
     assert_eq!(rules_of_failed(policy), [(Allow, false), (Drop, true)]);
+}
+
+/// With every repeat taken it would be over the limit.
+#[test]
+fn groups_that_repeat_each_other_count_once() {
+    let parents = Vec::from_iter((0..10).map(|n| format!("parent{n}")));
+    let peers = parents.iter().cycle().take(100);
+    let peers = Vec::from_iter(peers.map(|it| Peer::Group(group(it))));
+    let rules = [egress(Drop, &peers, &[])];
+    let policy = antrea("x/p", "application", 1.0, within("x", "")).rules(rules);
+    let mut world = World::with(antrea("x/p", "application", 1.0, within("x", "")));
+    world.group("child", GroupSpec::Pods(within("y", "")));
+    for parent in &parents {
+        world.group(
+            parent,
+            GroupSpec::Children(vec!["child".into(); 3000].into()),
+        );
+    }
+    world.put(policy.clone());
+    assert_eq!(world.problem(&policy), None);
+    assert_eq!(world.tcp("x/a", "y/a", 80), Drop);
+    assert_eq!(world.tcp("x/a", "z/a", 80), Allow);
 }

@@ -10,7 +10,7 @@ use seine_policy::Index;
 use self::cluster::{APPS, Cluster};
 use super::report::{Figure, Report, Target::AtMost};
 use super::series::Series;
-use super::usage::Process;
+use crate::usage::Process;
 use crate::{Error, Result};
 
 const ROUNDS: usize = 5;

@@ -15,11 +15,11 @@ use self::members::{Member, PEERS};
 use super::borrowed::Borrowed;
 use super::report::{Figure, Report, Target::AtMost};
 use super::series::Series;
-use super::usage::{MIB, Process, settle};
 use super::writer::Writer;
 use crate::api::Session;
 use crate::component::{Component, Components};
 use crate::error::Context;
+use crate::usage::{MIB, Process, settle};
 use crate::{Datapath, Host, Lab, Network, Node, Result};
 
 const NODE: Node = Node(1);

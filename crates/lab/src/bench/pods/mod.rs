@@ -10,7 +10,7 @@ use super::load::alternating;
 use super::probe::{self, Outcome};
 use super::report::{Figure, Report, Target};
 use super::series::Series;
-use super::usage::settle;
+use crate::usage::settle;
 use crate::workload::Workload;
 use crate::{Datapath, Network, Node, Result};
 

@@ -18,7 +18,7 @@ use super::borrowed::Borrowed;
 use super::load::{self, Ends, Measure, SLICE};
 use super::probe::{self, Outcome};
 use super::series::Series;
-use super::usage::{MIB, settle};
+use crate::usage::{MIB, settle};
 use crate::wait::PATIENCE;
 use crate::workload::{PodSpec, Workload};
 use crate::{Datapath, KubeProxy, Network, Node, Result, wait_for};

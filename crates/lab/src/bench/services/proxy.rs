@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 
 use super::NODE;
 use crate::api::Session;
-use crate::bench::usage::{Process, settle};
 use crate::component::{Component, Components};
 use crate::site::Lock;
+use crate::usage::{Process, settle};
 use crate::wait::PATIENCE;
 use crate::{Error, KubeProxy, Lab, Result, node, start, wait_for};
 

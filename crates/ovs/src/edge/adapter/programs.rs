@@ -12,13 +12,14 @@ use libbpf_rs::query::{ProgInfoIter, ProgInfoQueryOptions};
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use libbpf_rs::{ErrorKind, MapCore, MapFlags, MapHandle, PrintLevel, Program, TC_INGRESS, TcHook};
 use nix::net::if_::if_nametoindex;
+use seine_model::NodeNetwork;
 use seine_model::wiring::{
     FILTER_HANDLE, FILTER_PRIORITY, GATEWAY_DUCT, GATEWAY_MAC, GATEWAY_PORT, PORT_MAC, TUNNEL,
     TUNNEL_DUCT,
 };
-use seine_model::{MacAddr, NodeNetwork};
 
 use self::skeleton::{AdapterSkel, AdapterSkelBuilder};
+use crate::edge::mac_number;
 use crate::edge::name;
 
 #[allow(
@@ -160,15 +161,14 @@ fn load_skeleton(settings: Settings) -> libbpf_rs::Result<AdapterSkel<'static>> 
     // Room for one pointer, which the skeleton borrows for life. The object itself is freed with it.
     let storage = Box::leak(Box::new(MaybeUninit::uninit()));
     let mut open = AdapterSkelBuilder::default().open(storage)?;
-    let number = |MacAddr([a, b, c, d, e, f])| u64::from_be_bytes([0, 0, a, b, c, d, e, f]);
     if let Some(constants) = open.maps.rodata_data.as_deref_mut() {
         constants.gateway = settings.gateway;
         constants.gateway_duct = settings.gateway_duct;
         constants.tunnel = settings.tunnel.unwrap_or(0);
         constants.tunnel_duct = settings.tunnel_duct;
         constants.tunnel_checksum = settings.tunnel_checksum.into();
-        constants.gateway_mac = number(GATEWAY_MAC);
-        constants.port_mac = number(PORT_MAC);
+        constants.gateway_mac = mac_number(GATEWAY_MAC);
+        constants.port_mac = mac_number(PORT_MAC);
     }
     open.load()
 }

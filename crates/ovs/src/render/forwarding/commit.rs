@@ -6,15 +6,15 @@ use seine_datapath::DropReason;
 use seine_model::{Family, NodeNetwork, Protocol};
 
 use super::entry::from;
+use super::gate;
 use super::judging::client;
 use super::layout::{
     COMMIT, COMMIT_DIRECT, MASK, MASKED, OPENING, OUTPUT, PROBED, RECEIVER_OK, SENDER_OK, UPDATED,
 };
 use super::served::{evict, turn};
 use super::tracking::{FRAGMENT, RST, masks};
-use super::{gate, is, on};
 use crate::DatapathType;
-use crate::openflow::{Action, Conntrack, CtState, Field, Flow, Match, Nat, Ports, Table};
+use crate::openflow::{Action, Conntrack, CtState, Field, Flow, Match, Nat, Ports, Table, is, on};
 use crate::pipeline::{Side, Source, commit, drop_as, record, recorded, reg, table, zone};
 
 /// Below Linux's ephemeral ports, so that the Node's own connections from its gateway address, which

@@ -7,14 +7,14 @@ use seine_model::wiring::UNJUDGED_MARK;
 use seine_model::{Family, NodeNetwork};
 
 use super::entry::arrives_by;
+use super::gate;
 use super::judging::{client, server};
 use super::layout::{
     COMMIT, DELIVER, EXEMPT, FIND_SERVER, FROM_TRANSPORT, OUTPUT, PREPARE, REACH, TO_GATEWAY,
     TO_PEER, WAY, Way,
 };
-use super::{gate, is, on};
 use crate::DatapathType;
-use crate::openflow::{Action, Field, Flow, Match};
+use crate::openflow::{Action, Field, Flow, Match, is, on};
 use crate::pipeline::{Link, Side, blame, drop_as, port, reg, table};
 
 pub fn flows(datapath: DatapathType, node: &NodeNetwork) -> Vec<Flow> {

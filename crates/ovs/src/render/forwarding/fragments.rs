@@ -17,9 +17,9 @@ use super::layout::{
 };
 use super::served::{evict, turn};
 use super::tracking::FRAGMENT;
-use super::{is, on};
 use crate::openflow::{
     Action, Bits, Bucket, Conntrack, CtState, Field, Flow, Group, GroupId, Match, Selection, Table,
+    is, on,
 };
 use crate::pipeline::{drop_as, reg, table, zone};
 

@@ -4,14 +4,14 @@ use seine_datapath::DropReason;
 use seine_model::NodeNetwork;
 
 use super::entry::LOOPBACK_V4;
+use super::gate;
 use super::layout::{
     ABANDONED, ALLOWED, ASKED_BY_NAME, CHOOSE_SOURCE, DELIVER, DENIED, EGRESS, EGRESS_DENIED,
     EGRESS_JUDGED, FIND_CLIENT, FIND_SERVER, HAS_SUBJECT, INGRESS, INGRESS_JUDGED, LOAD_PEER,
     LOCATE, OPENING, REACH, REOPEN, RESTORE, REVIEWED, TALLY,
 };
-use super::{gate, is, on};
 use crate::DatapathType;
-use crate::openflow::{Action, Flow, Match};
+use crate::openflow::{Action, Flow, Match, is, on};
 use crate::pipeline::reg::Rules;
 use crate::pipeline::{Answer, Link, Side, Source, Verdict, blame, drop_as, recorded, reg, table};
 

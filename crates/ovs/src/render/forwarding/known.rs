@@ -12,8 +12,7 @@ use super::layout::{
     ABANDONED, DELIVER, FIND_CLIENT, FIND_SERVER, FRESH, HAS_SUBJECT, KNOWN, MEANT_FOR, OPENING,
     REACH, RECALL, RECEIVER_OK, REOPEN, REVIEWED, SENDER_OK, SENT_BY,
 };
-use super::{is, on};
-use crate::openflow::{Action, Field, Flow, Match};
+use crate::openflow::{Action, Field, Flow, Match, is, on};
 use crate::pipeline::{Link, Side, Source, drop_as, recorded, reg, table};
 
 pub fn flows(node: &NodeNetwork) -> Vec<Flow> {

@@ -19,7 +19,7 @@ use seine_model::{Family, Kind, NodeNetwork, RowKey};
 pub use self::entry::{LINK_LOCAL_V6, arrives_by, drop_priority, from};
 pub use self::layout::{EXITS, HOLDER, NO_HOLDER, TO_GATEWAY};
 use crate::DatapathType;
-use crate::openflow::{Bits, Flow, Match, Table};
+use crate::openflow::{Flow, Table, on};
 use crate::pipeline::{reg, table};
 use crate::render::{Owner, Part, Rendered, Renderer, Site, neighbours, policy, services, trap};
 
@@ -84,19 +84,11 @@ fn of_node(datapath: DatapathType, node: &NodeNetwork) -> Vec<Flow> {
             .flat_map(|it| [sctp::flows(it, node), fragments::flows(it)].concat())
             .collect(),
         neighbours::of_node(node),
-        services::fixed(datapath),
+        services::fixed(),
         policy::fixed(),
         trap::fixed(),
     ]
     .concat()
-}
-
-pub fn is(bits: impl Into<Bits>, value: impl Into<u128>) -> Match {
-    Match::any().is(bits, value)
-}
-
-pub fn on(flag: Bits) -> Match {
-    is(flag, true)
 }
 
 /// Has a table drop what a subroutine has blamed.

@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use seine_model::PodCidr;
 use seine_model::wiring::TUNNEL_VNI;
 
+use super::egress;
 use super::entry::arrives_by;
 use super::layout::{FIND_SERVER, FROM_TRANSPORT, OUTER, SENDER, TO_PEER};
-use super::{egress, on};
 use crate::DatapathType;
-use crate::openflow::{Action, Flow, Match};
+use crate::openflow::{Action, Flow, Match, on};
 use crate::pipeline::{Link, port, reg};
 
 pub fn flows(datapath: DatapathType, cidr: PodCidr, address: IpAddr) -> Vec<Flow> {

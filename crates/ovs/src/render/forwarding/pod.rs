@@ -11,9 +11,8 @@ use super::layout::{
     FIND_CLIENT, FIND_SERVER, HAS_SUBJECT, MEANT_FOR, OUTPUT, RECEIVER_OK, SENDER, SENDER_OK,
     SENT_BY, TRACK, WAY, Way,
 };
-use super::{is, on};
 use crate::edge::set_mac;
-use crate::openflow::{Action, Field, Flow, Match, Port};
+use crate::openflow::{Action, Field, Flow, Match, Port, is, on};
 use crate::pipeline::{Link, recorded, reg, subject_number};
 
 pub fn flows(pod: PodLink, port: Port, address: IpAddr) -> Vec<Flow> {

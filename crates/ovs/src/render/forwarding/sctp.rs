@@ -9,10 +9,8 @@ use seine_model::{Family, Kind, NodeNetwork, Protocol};
 use super::layout::{
     CHOOSE_SOURCE, COMMIT, FORGET, LEARNED, OUTPUT, REVIEWED, TAKEN, TRACK, TRIES,
 };
-use super::on;
 use super::tracking::{FRAGMENT, masks};
-use crate::install::Cookie;
-use crate::openflow::{Action, Bits, Field, Flow, Learn, Match, Spec, Table};
+use crate::openflow::{Action, Bits, Cookie, Field, Flow, Learn, Match, Spec, Table, on};
 use crate::pipeline::table::ASSOCIATIONS;
 use crate::pipeline::{Answer, Link, Source, drop_as, reg, table};
 use crate::render::policy::LOAD_PORT;

@@ -4,8 +4,7 @@ use seine_datapath::DropReason;
 use seine_model::{Family, Protocol};
 
 use super::layout::{FORGET, LOCATE, OPENING, RESTORE, REVIEWED, TRACK};
-use super::{is, on};
-use crate::openflow::{Action, Conntrack, Field, Flow, Match, Nat};
+use crate::openflow::{Action, Conntrack, Field, Flow, Match, Nat, is, on};
 use crate::pipeline::{Answer, Outcome, drop_as, reg, table, zone};
 
 pub fn flows() -> Vec<Flow> {

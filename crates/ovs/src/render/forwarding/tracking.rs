@@ -11,9 +11,8 @@ use super::layout::{
     COMMIT, FLAGS, FRESH, INVALID, KNOWN, MEANT_FOR, OPENING, REHEAD, RETRANSLATED, SENT_BY,
     TO_PEER, TRACK, TRACKED,
 };
-use super::{is, on};
 use crate::DatapathType;
-use crate::openflow::{Action, Bits, Conntrack, CtState, Field, Flow, Match, Nat, Zone};
+use crate::openflow::{Action, Bits, Conntrack, CtState, Field, Flow, Match, Nat, Zone, is, on};
 use crate::pipeline::{Source, drop_as, port, recorded, reg, table, zone};
 
 const ERRORS_V4: [u8; 3] = [3, 11, 12];

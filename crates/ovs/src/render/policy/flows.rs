@@ -11,9 +11,8 @@ use seine_model::policy::{
 use seine_model::{Family, Frontend, Protocol};
 
 use super::numbers::Number;
-use crate::openflow::{Action, Bits, Field, Flow, Match, Table};
+use crate::openflow::{Action, Bits, Field, Flow, Match, Table, is, on};
 use crate::pipeline::{Verdict, reg, table};
-use crate::render::forwarding::{is, on};
 
 /// Subroutine: sets [`reg::CLIENT_PORT`], while a rule names source ports.
 pub const LOAD_PORT: Table = Table(83);

@@ -4,8 +4,7 @@ use seine_model::{Affinity, Frontend, Kind};
 
 use super::layout::{AFFINITIES, RECALLED, STICKY};
 use super::row::dialled;
-use crate::install::Cookie;
-use crate::openflow::{Action, Field, Flow, Learn, Match, Spec};
+use crate::openflow::{Action, Cookie, Field, Flow, Learn, Match, Spec};
 use crate::pipeline::{reg, table};
 
 /// For each port of a Service. Further clients are balanced as if there were no affinity.

@@ -3,7 +3,6 @@
 use seine_datapath::DropReason;
 use seine_model::{Family, Protocol};
 
-use crate::DatapathType;
 use crate::openflow::{Action, Bits, Field, Flow, Match, Table};
 use crate::pipeline::{Link, Outcome, drop_as, reg, table};
 
@@ -44,7 +43,7 @@ pub const STICKY: Bits = reg::SERVICE_SCRATCH.bits(0, 1);
 pub const RECALLED: Bits = reg::SERVICE_SCRATCH.bits(1, 1);
 
 /// The flows that depend on no row. They are written with the Node's.
-pub fn fixed(_datapath: DatapathType) -> Vec<Flow> {
+pub fn fixed() -> Vec<Flow> {
     let any = Match::any;
     let from = |link| any().is(reg::CLIENT_LINK, link);
     // A packet comes a second time if its review ends its connection.

@@ -6,7 +6,7 @@ use seine_model::Frontend;
 use serde::{Deserialize, Serialize};
 
 use super::layout::ROW;
-use crate::install;
+use crate::openflow;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Number(u32);
@@ -26,7 +26,7 @@ impl Number {
 
 /// The same in every release.
 pub fn digest(value: impl ToString) -> u64 {
-    install::digest(&value.to_string())
+    openflow::digest(&value.to_string())
 }
 
 #[derive(Default)]
