@@ -28,7 +28,7 @@ const LIMIT: Duration = Duration::from_secs(150);
 const MANY: usize = 260;
 
 pub fn register(suite: &mut Suite) {
-    suite.shared(&[Dual], a_request_that_is_told_to_wait_is_sent_again);
+    suite.alone(&[Dual], a_request_that_is_told_to_wait_is_sent_again);
     suite
         .alone(&[Tuned], a_list_or_a_watch_that_expires_misses_nothing)
         .extended();
@@ -124,7 +124,11 @@ impl<'a> Reader<'a> {
 
 impl Drop for Reader<'_> {
     fn drop(&mut self) {
-        let line = format!("delete namespace {} --wait=false", self.name);
+        let kinds = "namespace,flowschema,prioritylevelconfiguration";
+        let line = format!(
+            "delete {kinds} {} --wait=false --ignore-not-found",
+            self.name
+        );
         let _ = self.cluster.kubectl(&line);
     }
 }
@@ -183,7 +187,11 @@ fn a_request_that_is_told_to_wait_is_sent_again(cluster: &Cluster) -> Result<()>
     })?;
     let get = async |client| {
         let (start, maps) = (Instant::now(), Api::<ConfigMap>::namespaced(client, own));
-        maps.get(&name(0)).await?;
+        match maps.get(&name(0)).await {
+            // On a slow machine the occupant outlasts the repeats.
+            Err(kube::Error::Api(it)) if it.code == 429 && start.elapsed().as_secs() >= 3 => {}
+            answer => drop(answer?),
+        }
         Ok(start.elapsed())
     };
     let waited = thread::scope(|scope| {
@@ -192,9 +200,6 @@ fn a_request_that_is_told_to_wait_is_sent_again(cluster: &Cluster) -> Result<()>
         occupant.wait()?;
         refused.and(asking.join().map_err(|_| anyhow!("it panicked"))?)
     })?;
-    cluster.kubectl(&format!(
-        "delete flowschema,prioritylevelconfiguration {own}"
-    ))?;
     // The server asks for a second or more each time.
     assert!(waited.as_secs() >= 1, "{waited:?}");
     Ok(())

@@ -177,7 +177,10 @@ fn an_address_that_asks_too_often_is_refused_and_no_other(cluster: &Cluster) -> 
 
     let (caller, leader) = (Caller::new(cluster)?, cluster.controllers().leader()?);
     let refusal = caller.pester(&leader)?;
-    assert_eq!(refusal.message(), "too many bad tokens from this address");
+    assert_eq!(
+        refusal.message(),
+        "too many failed attempts from this address"
+    );
     eventually("its token to be looked at again", || {
         let refusal = caller.follow(&leader, None, HOME)?.err();
         ensure!(refusal.is_some_and(|it| it.message().contains("no bearer token")));

@@ -1,5 +1,7 @@
 //! What CNI calls ask of policy. These block, each on its call's own thread.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::{MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -66,6 +68,12 @@ impl Feature {
 
     pub fn has_exit(&self, pod: &PodIdentity) -> bool {
         self.state().index.has_exit(pod)
+    }
+
+    /// Those of this Node's Pods in the saved view, however stale that is.
+    pub fn saved_addresses(&self) -> BTreeSet<IpAddr> {
+        let pods = self.saved.read().unwrap_or_default().pods;
+        pods.values().flat_map(|pod| pod.addresses.iter()).collect()
     }
 
     pub fn address_advice(&self, pod: Option<&PodIdentity>) -> AddressAdvice {

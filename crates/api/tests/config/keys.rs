@@ -23,6 +23,31 @@ fn every_key_at_its_default_changes_nothing() {
     assert_eq!(load(DEFAULTS), AgentConfig::default());
 }
 
+/// Its chart renders the other keys as [`DEFAULTS`] has them, and all of the controller's.
+#[test]
+fn what_antreas_chart_renders_by_default_loads() {
+    let mut file: serde_json::Value = serde_saphyr::from_str(DEFAULTS).unwrap();
+    let collector = "flow-aggregator/flow-aggregator:14739:grpc";
+    for (path, value) in [
+        ("/hostGateway", Some("antrea-gw0")),
+        ("/tunnelType", Some("geneve")),
+        ("/serviceCIDR", Some("")),
+        ("/antreaProxy/serviceHealthCheckServerBindAddress", Some("")),
+        ("/flowExporter/flowCollectorAddr", Some(collector)),
+        ("/antreaProxy/nodePortAddresses", None),
+        ("/antreaProxy/skipServices", None),
+        ("/egress/exceptCIDRs", None),
+        ("/featureGates", None),
+        ("/multicast/multicastInterfaces", None),
+        ("/secondaryNetwork/ovsBridges", None),
+        ("/transportInterfaceCIDRs", None),
+    ] {
+        *file.pointer_mut(path).unwrap() = value.into();
+    }
+    let differences = "hostGateway: antrea-gw0\ntunnelType: geneve";
+    assert_eq!(load(&file.to_string()), load(differences));
+}
+
 #[test]
 fn every_working_key_reaches_its_field() {
     assert_eq!(load(TUNED), tuned());

@@ -10,11 +10,11 @@ use hyper::{Method, Request, Response, StatusCode};
 use seine_api::protocol::wire::controller_server::{ControllerServer, SERVICE_NAME};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
-use tonic::Status;
 use tonic::body::Body;
 use tower::ServiceExt;
 
-use super::{Rates, Trust};
+use super::Trust;
+use super::rates::{Rates, is_accepted};
 use crate::admission::Admission;
 use crate::certificates::Certificate;
 use crate::distribution::{Streams, TokenReviewer};
@@ -51,8 +51,7 @@ impl Routes {
 
     async fn stream(&self, request: Request<Incoming>, trust: &Trust) -> Response<Body> {
         let Ok(response) = self.streams.clone().oneshot(request).await;
-        // A refusal has its status in the headers, and an accepted stream in the trailers.
-        if !response.headers().contains_key(Status::GRPC_STATUS) {
+        if is_accepted(&response) {
             trust.grant();
         }
         response

@@ -339,6 +339,7 @@ behaviours! {
     steering_sources {
         a_client_is_served_just_if_a_range_holds_it,
         a_flow_that_is_no_longer_admitted_stops_both_ways_and_a_stream_stays,
+        a_flow_that_is_shut_out_is_remembered_while_it_sends,
         ranges_and_endpoints_change_in_one_step,
     }
     tunnels {

@@ -83,7 +83,7 @@ impl Run<'_> {
         });
         // This says more of a failure.
         self.lab.wait_ready().and(ready)?;
-        delays.charge("no controller serves".into());
+        delays.charge("the Service seine, the Lease, admission or a Node is not ready".into());
         let (begun, barrier) = (Instant::now(), self.barriers.next(self));
         wait_for("the run's Pods", PATIENCE, || delays.note(barrier.send()))?;
         wait_for("the lab to recover", PATIENCE, || {

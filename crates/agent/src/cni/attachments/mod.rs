@@ -64,6 +64,7 @@ impl Attachments {
         follower: Option<mpsc::UnboundedSender<SandboxChange>>,
     ) -> Result<Self, super::Error> {
         let mut ledger = store.load()?;
+        ledger.recall(|| policy.saved_addresses());
         let links = Links::from_iter(observer.pod_links().map_err(super::Error::PodLinks)?);
         let adopted = ledger.adopt(&links);
         for link in &adopted {

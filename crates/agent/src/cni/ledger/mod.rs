@@ -213,6 +213,16 @@ impl Ledger {
         unlisted.map(|(link, _)| *link).collect()
     }
 
+    /// For a ledger that was lost: other Nodes may still take these addresses for the Pods that had
+    /// them, and after a reboot the kernel has none. So they come last.
+    pub fn recall(&mut self, known: impl FnOnce() -> BTreeSet<IpAddr>) {
+        if self.last.is_empty() {
+            let known = known();
+            self.last = known.iter().rev().copied().collect();
+            self.freed = known.into_iter().take(RESTING).collect();
+        }
+    }
+
     /// Makes a ledger that may be empty or out of date agree with the kernel, which is never wrong
     /// about an address being in use. Returns the links that had no record.
     pub fn adopt(&mut self, links: &Links) -> Vec<PodLink> {

@@ -50,6 +50,22 @@ fn the_name_of_a_link_is_the_same_in_every_release() {
 }
 
 #[test]
+fn a_lost_ledger_passes_over_the_addresses_that_the_saved_view_has() {
+    let range = cidrs("10.244.1.0/29");
+    let known = || BTreeSet::from(["10.244.1.2", "10.244.1.5"].map(|it| it.parse().unwrap()));
+    let mut ledger = Ledger::default();
+    ledger.recall(known);
+    ledger.adopt(&Links::new());
+    let mut ledger = reloaded(&ledger);
+    for number in [6, 3, 4, 2, 5] {
+        // One that has a memory of its own is left alone.
+        ledger.recall(known);
+        let next = ledger.take_next(&owner(number), range);
+        assert_eq!(next, Ok(addresses(&format!("10.244.1.{number}"))));
+    }
+}
+
+#[test]
 fn addresses_go_round_even_in_a_huge_range_and_across_a_restart() {
     let range = cidrs("10.244.1.0/24,fd5e:1::/64");
     let mut ledger = Ledger::default();

@@ -1,6 +1,7 @@
 //! A Service's source ranges, which hold for every client.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
 
 use ipnet::IpNet;
 use seine_model::{Family, Outside, Protocol, WhenEmpty};
@@ -10,7 +11,7 @@ use crate::DropReason::{OrphanFragment, SourceNotAllowed};
 use crate::suite::Backend;
 use crate::suite::bed::packet::{Packet, noise};
 use crate::suite::bed::steering::{admitting, local};
-use crate::suite::bed::{Plan, families, repeat_during};
+use crate::suite::bed::{Plan, eventually, families, repeat_during};
 use crate::suite::policy::ack;
 
 /// Within ranges that are set aside for tests.
@@ -124,6 +125,25 @@ pub fn a_flow_that_is_no_longer_admitted_stops_both_ways_and_a_stream_stays(back
         stage.node().publish(frontend, Some(open));
         flow.reaches(end);
     }
+}
+
+pub fn a_flow_that_is_shut_out_is_remembered_while_it_sends(backend: Backend) {
+    let mut plan = Plan::one_node();
+    plan.limits.udp_idle = Duration::from_secs(4);
+    let stage = Stage::new(backend, plan);
+    let (node, end) = (stage.node(), stage.end(Place::LocalPod, Family::V4));
+    let open = stage.external(&[end], Outside::Cluster);
+    let frontend = stage.publish(Family::V4, open.clone());
+    let [flow, quiet] = [(); 2].map(|()| stage.call(Client::Outside, frontend, Protocol::Udp));
+    let [source, _] = [flow, quiet].map(|call| call.reaches(end));
+    node.publish(frontend, Some(admitting(open, &[])));
+    eventually("the quiet flow is forgotten", || {
+        flow.is_dropped(SourceNotAllowed);
+        node.expire();
+        node.connections().len() < 2
+    });
+    end.wire.send(&flow.answer(end.address, source));
+    node.assert_drops(&[(SourceNotAllowed, 1)]);
 }
 
 /// Each row admits the client to one endpoint or to none. Half of each would lead to the other.
