@@ -51,8 +51,7 @@ fn has_outdated_status(lab: &Lab, pod: &serde_json::Value) -> bool {
 
 /// Stops kube-controller-manager until it is dropped.
 ///
-/// For up to a minute after a restart of the API server, it has not noticed what changed. The
-/// EndpointSlices that it then writes would make the fresh agents differ from the old.
+/// An EndpointSlice that it wrote late would make the fresh agents differ from the old.
 struct Standstill(Pid);
 
 impl Standstill {
@@ -231,7 +230,6 @@ impl Baseline {
     /// It compares only sizes, since a reboot gives other Pods of the lab new links.
     pub fn require_again(&self, lab: &Lab, namespace: &str, record: &Record<'_>) {
         record.note("deleting the run's objects, which must leave nothing");
-        // Kubernetes may be slow to begin, for the reason that `Standstill` gives.
         let emptied = wait_for(
             "the run's Pods and Services to be deleted",
             PATIENCE,

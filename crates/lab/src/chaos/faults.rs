@@ -10,7 +10,8 @@ use super::plan::{Blow, Kind};
 use super::{Run, disk};
 use crate::component::Component;
 use crate::site::Lock;
-use crate::{Node, Result, interrupt, node, start};
+use crate::wait::PATIENCE;
+use crate::{Host, Lab, Node, Result, api, interrupt, node, start, wait_for};
 
 /// Calls `meanwhile` now and then, until the time is up or the run is interrupted.
 fn last(time: Duration, mut meanwhile: impl FnMut()) {
@@ -32,6 +33,17 @@ fn freeze(process: &Result<Pid>, time: Duration) {
     signal(process, Signal::SIGSTOP);
     last(time, || ());
     signal(process, Signal::SIGCONT);
+}
+
+/// Once the API server is back. In a cluster it would have lost its Lease and exited. Left alone, it
+/// lags by up to a minute, and may give up on a Service's EndpointSlices for good.
+pub fn restart_controller_manager(lab: &Lab) -> Result<()> {
+    wait_for("the API server", PATIENCE, || api::check(lab, "/readyz"))?;
+    let process = lab
+        .machine(Host::ControlPlane)
+        .pid_of("kube-controller-manager");
+    signal(&process, Signal::SIGKILL);
+    Ok(())
 }
 
 /// `leader` is the Node of the controller that led when the round began.

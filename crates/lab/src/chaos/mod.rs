@@ -30,7 +30,7 @@ use self::barrier::Barriers;
 use self::census::Census;
 use self::churn::Churn;
 use self::delays::Delays;
-use self::plan::Plan;
+use self::plan::{Kind, Plan};
 use self::policy::History;
 use self::record::Record;
 pub use self::record::{Check, Report};
@@ -102,13 +102,18 @@ impl Run<'_> {
         while start.elapsed() < length && self.record.is_clean() {
             interrupt::check()?;
             let (round, leader) = (plan.round(), self.lab.leader().map(|it| it.node).ok());
+            let restarts_api = round.iter().any(|it| it.kind == Kind::RestartApiServer);
             thread::scope(|scope| {
                 let strike = |blow| scope.spawn(move || faults::strike(self, blow, leader));
                 let threads = Vec::from_iter(round.into_iter().map(strike));
                 threads.into_iter().try_for_each(finish)
             })?;
             let ended = Instant::now();
-            match self.recover() {
+            let followed = match restarts_api {
+                true => faults::restart_controller_manager(self.lab),
+                false => Ok(()),
+            };
+            match followed.and_then(|()| self.recover()) {
                 Ok(delay) => self.record.recovered(ended.elapsed(), delay),
                 Err(error) => self.record.fail(Check::Recovery, error),
             }
