@@ -135,12 +135,16 @@ fn uses(lab: &Lab) -> Result<Vec<(Component, Node, Use)>> {
     Ok(all)
 }
 
-/// Leaves the Pods' links, and the files that say who has which address and port: those are
+/// Leaves the Pods' links, and what says who has which address, port and alias: those are
 /// choices, and no agent could make them again.
 fn wipe(lab: &Lab, node: Node) -> Result<()> {
     let protocol = kernel::ROUTE_PROTOCOL;
+    let list = |set| kernel::run_on(lab, node, &format!("nft list map inet seine {set}"));
+    let aliases = lab.site.path("aliases.nft");
+    files::write(&aliases, list("services_v4")? + &list("services_v6")?)?;
     let mut lines = vec![
         "nft delete table inet seine".to_owned(),
+        format!("nft -f {}", aliases.display()),
         format!("ip -4 route flush proto {protocol}"),
         format!("ip -6 route flush proto {protocol}"),
     ];
