@@ -237,7 +237,7 @@ fn a_list_or_a_watch_that_expires_misses_nothing(cluster: &Cluster) -> Result<()
     reader.reads(second.url(), async |client| {
         let between_pages = Once::new();
         let mut watch = reader.watch(client, |_| {
-            between_pages.call_once(|| outdate(0).unwrap());
+            between_pages.call_once(|| outdate(0).expect("an outdated list"));
             Some(())
         });
         let first = watch.next().await;
