@@ -45,7 +45,7 @@ fn what_antreas_chart_renders_by_default_loads() {
         *file.pointer_mut(path).unwrap() = value.into();
     }
     let differences = "hostGateway: antrea-gw0\ntunnelType: geneve";
-    assert_eq!(load(&file.to_string()), load(differences));
+    assert_eq!(load(file.to_string()), load(differences));
 }
 
 #[test]
