@@ -29,6 +29,7 @@ seine_datapath::suite!(
     ignoring {
         segments_outside_the_window_do_not_end_a_connection: "its tracker either drops such segments or believes them",
         a_connection_whose_peer_has_vanished_does_not_last: "its tracker has no timeout for unacknowledged data",
+        a_flow_that_is_shut_out_is_remembered_while_it_sends: "such a flow times out of its tracker",
         quiet_connections_survive_five_tables_of_short_ones: "its tracker evicts nothing",
         a_lasting_udp_flow_keeps_its_place_and_a_query_waits_for_its_answer: "its tracker evicts nothing",
     }
