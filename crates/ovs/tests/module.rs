@@ -34,6 +34,7 @@ seine_datapath::suite!(
         quiet_connections_survive_five_tables_of_short_ones: "the table is the Node's own",
         a_lasting_udp_flow_keeps_its_place_and_a_query_waits_for_its_answer: "the table is the Node's own",
         a_full_table_refuses_and_counts_until_there_is_room: "the table is the Node's own",
+        a_flow_that_is_shut_out_is_remembered_while_it_sends: "such a flow times out of its tracker",
     }
 );
 
