@@ -2,9 +2,11 @@
 
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
+use std::thread;
 
 use anyhow::{Context, Result, bail};
-use futures::{StreamExt, stream};
+use futures::channel::{mpsc, oneshot};
+use futures::{Stream, StreamExt, stream};
 use hyper::body::Incoming;
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -12,7 +14,9 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
 use seine_api::protocol::wire::controller_client::ControllerClient;
-use seine_api::protocol::{self, Attachments, Batch, CA_CONFIG_MAP, CA_KEY, FromAgent, wire};
+use seine_api::protocol::{
+    self, Attachments, Batch, CA_CONFIG_MAP, CA_KEY, FromAgent, Realization, Report, wire,
+};
 use seine_lab::{Controller, Node};
 use seine_model::policy::View;
 use tokio::runtime::{Builder, Runtime};
@@ -20,7 +24,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tonic::body::Body;
-use tonic::{Code, Request, Status};
+use tonic::{Code, Request, Status, Streaming};
 use tower::util::BoxCloneService;
 
 use crate::{Cluster, TIMEOUT};
@@ -67,24 +71,65 @@ impl<'a> Caller<'a> {
         token: Option<&str>,
         node: Node,
     ) -> Result<Result<View, Status>> {
+        let opened = self.open(controller, token, node, stream::pending())?;
+        Ok(opened.map(|(view, _)| view))
+    }
+
+    /// Runs `work` while it tells the controller that `node` has every policy of its view in force.
+    pub fn reporting_all(
+        &self,
+        controller: &Controller,
+        token: &str,
+        node: Node,
+        work: impl FnOnce() -> Result<()> + Send,
+    ) -> Result<()> {
+        let (sender, later) = mpsc::unbounded();
+        let (view, _stream) = self.open(controller, Some(token), node, later)??;
+        let policies = view.policies.iter().map(|(id, policy)| {
+            let (generation, failure) = (policy.generation, None);
+            (
+                *id,
+                Some(Realization {
+                    generation,
+                    failure,
+                }),
+            )
+        });
+        let (complete, policies) = (true, policies.collect());
+        sender.unbounded_send((&FromAgent::Report(Report { complete, policies })).into())?;
+        let (done, outcome) = oneshot::channel();
+        thread::scope(|scope| {
+            scope.spawn(|| done.send(work()));
+            self.runtime.block_on(outcome)?
+        })
+    }
+
+    /// `later` is what it says after its Hello.
+    fn open(
+        &self,
+        controller: &Controller,
+        token: Option<&str>,
+        node: Node,
+        later: impl Stream<Item = wire::AgentMessage> + Send + 'static,
+    ) -> Result<Result<(View, Streaming<wire::Batch>), Status>> {
         let hello = wire::AgentMessage::from(&FromAgent::Hello {
             node: node.to_string(),
             revision: protocol::REVISION,
             attachments: Attachments::new(),
         });
-        let mut request = Request::new(stream::iter([hello]).chain(stream::pending()));
+        let mut request = Request::new(stream::iter([hello]).chain(later));
         if let Some(token) = token {
             let header = format!("Bearer {token}").parse()?;
             request.metadata_mut().insert("authorization", header);
         }
         self.run(async {
-            let first = match self.client(controller).await?.follow(request).await {
-                Ok(response) => response.into_inner().message().await,
-                Err(refusal) => Err(refusal),
+            let mut batches = match self.client(controller).await?.follow(request).await {
+                Ok(response) => response.into_inner(),
+                Err(refusal) => return Ok(Err(refusal)),
             };
-            match first {
+            match batches.message().await {
                 Ok(batch) => match Batch::try_from(batch.context("the stream ended")?)? {
-                    Batch::Snapshot(view) => Ok(Ok(view)),
+                    Batch::Snapshot(view) => Ok(Ok((view, batches))),
                     Batch::Delta(_) => bail!("the stream began with a delta"),
                 },
                 Err(refusal) => Ok(Err(refusal)),

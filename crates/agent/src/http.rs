@@ -9,12 +9,12 @@ use futures::FutureExt;
 use futures::stream::{FuturesUnordered, StreamExt};
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use seine_api::rate::RateLimit;
+use seine_api::rate::{RateLimit, refusal};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::Error;
@@ -54,7 +54,7 @@ pub async fn serve<F: Future<Output = Answer>>(
                     if connections.len() < if local { ALL_CONNECTIONS } else { REMOTE_CONNECTIONS } {
                         let is_admitted = local || rate.admits(peer.ip(), Instant::now());
                         connections.push(answer(stream, move |path| async move {
-                            if is_admitted { respond(path).await } else { too_often() }
+                            if is_admitted { respond(path).await } else { refusal().map(Full::from) }
                         }));
                     }
                 }
@@ -65,13 +65,6 @@ pub async fn serve<F: Future<Output = Answer>>(
             },
         }
     }
-}
-
-fn too_often() -> Answer {
-    let reason = "too many requests from this address\n";
-    let mut answer = text(StatusCode::TOO_MANY_REQUESTS, reason);
-    answer.headers_mut().insert(RETRY_AFTER, 1.into());
-    answer
 }
 
 /// Answers one request, by its path.

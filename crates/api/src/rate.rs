@@ -5,6 +5,9 @@ use std::net::IpAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use hyper::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER};
+use hyper::{Response, StatusCode};
+
 /// Further ones are not counted, so that a crowd of addresses cannot shut a new one out.
 const MOST_ADDRESSES: usize = 16_384;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -62,6 +65,16 @@ impl RateLimit {
     fn debts(&self) -> MutexGuard<'_, Debts> {
         self.debts.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// The answer to a request that is over the limit.
+pub fn refusal() -> Response<&'static str> {
+    let mut answer = Response::new("too many requests from this address\n");
+    *answer.status_mut() = StatusCode::TOO_MANY_REQUESTS;
+    let headers = answer.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
+    headers.insert(RETRY_AFTER, 1.into());
+    answer
 }
 
 #[cfg(test)]

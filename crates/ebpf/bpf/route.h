@@ -136,9 +136,11 @@ __verified_alone int is_still_routed(struct connection *c)
 {
 	const struct flow *client, *server;
 	struct route found;
+	__u32 version;
 
 	if (!c)
 		return false;
+	version = READ_ONCE(c->version);
 	client = &c->side[CLIENT].flow;
 	server = &c->side[SERVER].flow;
 	found = route_to(&server->src, c->traits & TRAIT_SERVICE ? FROM_SERVICE : client->link);
@@ -155,8 +157,9 @@ __verified_alone int is_still_routed(struct connection *c)
 		if (!found.node)
 			return false;
 	}
-	/* The other Node may have a new address. */
-	if (found.node)
+	/* The other Node may have a new address, and the slot may be another connection's by now. */
+	if (found.node && !same_addr(&c->node, found.node) && (version & SLOT_PHASE_MASK) == SLOT_LIVE &&
+	    READ_ONCE(c->version) == version)
 		c->node = *found.node;
 	return true;
 }

@@ -156,33 +156,27 @@ impl Ebpf {
         }
     }
 
-    fn write_policy(&mut self, policy: &PolicyRows, rows: &[RowKey]) -> Vec<Failure> {
+    /// An error fails all the rows.
+    fn write_policy(
+        &mut self,
+        policy: &PolicyRows,
+        rows: &[RowKey],
+    ) -> Result<Vec<Failure>, Error> {
         let links = rows.iter().filter_map(|row| match row {
             RowKey::Subject(link) => Some(*link),
             _ => None,
         });
-        let written = links
-            .clone()
-            .try_for_each(|link| self.exits.write(link, policy));
-        if let Err(error) = written {
-            return fail(rows.iter(), &error.into());
+        for link in links.clone() {
+            self.exits.write(link, policy)?;
         }
-        let mut failures = self.policies.write(policy, rows);
-        let mut failed: BTreeSet<_> = failures.iter().map(|failure| failure.row).collect();
-        // A subject that is refused for lack of room has been written all the same.
-        for refusal in self.policies.refused() {
-            failed.remove(&refusal.row);
-        }
+        let mut failures = self.policies.write(policy, rows)?;
         for link in links {
-            let row = RowKey::Subject(link);
-            if !failed.contains(&row)
-                && let Err(error) = self.exits.trim(link, policy)
-            {
-                let error = error.into();
+            if let Err(error) = self.exits.trim(link, policy) {
+                let (row, error) = (RowKey::Subject(link), error.into());
                 failures.push(Failure { row, error });
             }
         }
-        failures
+        Ok(failures)
     }
 
     fn resync_policy(&mut self, policy: &PolicyRows) -> Result<Vec<RowKey>, Error> {
@@ -215,7 +209,8 @@ impl Writer for Ebpf {
         let mut failures = match kind {
             // They are the host's alone, and no reason to review connections.
             Some(Kind::LocalPort) => return Vec::new(),
-            Some(Kind::Policy) => self.write_policy(&state.policy, rows),
+            Some(Kind::Policy) => (self.write_policy(&state.policy, rows))
+                .unwrap_or_else(|error| fail(rows.iter(), &error.into())),
             _ => {
                 let failure = |row: &RowKey| {
                     let error = self.write(state, row).err()?.into();

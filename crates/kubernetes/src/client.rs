@@ -3,10 +3,12 @@
 use std::path::Path;
 use std::time::Duration;
 
-use hyper::Uri;
+use hyper::body::Bytes;
+use hyper::{Request, Uri};
+use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
-use tower::{BoxError, service_fn};
+use tower::{BoxError, ServiceExt, service_fn};
 
 use crate::failover::{self, Choice};
 use crate::patience::Patience;
@@ -69,6 +71,7 @@ impl ApiServers {
         Ok(match self.choice.clone() {
             None => {
                 let server = transport.to(&self.config.cluster_url);
+                let server = server.map_request(|it: Request<Bytes>| it.map(Body::from));
                 let send = move |request| patience.clone().send(server.clone(), request);
                 Client::new(service_fn(send), namespace)
             }

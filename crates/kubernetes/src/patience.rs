@@ -6,6 +6,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use hyper::body::Bytes;
 use hyper::header::{CONTENT_TYPE, RETRY_AFTER};
 use hyper::{Request, Response, StatusCode};
 use kube::client::Body;
@@ -29,11 +30,11 @@ pub struct Patience(Arc<Mutex<Retry>>);
 impl Patience {
     pub async fn send<S, B>(self, to: S, request: Request<Body>) -> Result<Response<B>, BoxError>
     where
-        S: Service<Request<Body>, Response = Response<B>, Error = BoxError> + Clone,
+        S: Service<Request<Bytes>, Response = Response<B>, Error = BoxError> + Clone,
     {
         let (head, body) = request.into_parts();
         let body = body.collect_bytes().await?;
-        let request = || Request::from_parts(head.clone(), Body::from(body.clone()));
+        let request = || Request::from_parts(head.clone(), body.clone());
         for _ in 0..REPEATS {
             let answer = to.clone().oneshot(request()).await?;
             let Some(pause) = asked_pause(&answer) else {
@@ -49,12 +50,9 @@ impl Patience {
 
     /// A caller with a time limit would know only that no answer came.
     fn report(&self) {
-        if let Ok(mut retry) = self.0.lock() {
-            let error = WriteError::from(Busy);
-            if retry.is_news(&error) {
-                tracing::warn!(%error, "requests are held back; see the cluster's FlowSchemas");
-            }
-            retry.pause();
+        let error = WriteError::from(Busy);
+        if self.0.lock().is_ok_and(|mut retry| retry.is_news(&error)) {
+            tracing::warn!(%error, "requests are held back; see the cluster's FlowSchemas");
         }
     }
 }

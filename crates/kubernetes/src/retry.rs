@@ -25,23 +25,23 @@ impl Retry {
 
     /// Whether this differs from the last error since a success, and so is worth logging.
     pub fn is_news(&mut self, error: &WriteError) -> bool {
-        self.forget_old_failures();
+        self.note_failure();
         self.last_error.replace(error.clone()).as_ref() != Some(error)
     }
 
     /// Counts a failure, and says how long to wait. It varies, so that Nodes do not retry in step.
     pub fn pause(&mut self) -> Duration {
-        self.forget_old_failures();
+        self.note_failure();
         let longest = doubling(FIRST_PAUSE, LONGEST_PAUSE, self.failures);
         self.failures = self.failures.saturating_add(1);
-        self.last_failure = Some(Instant::now());
         longest.mul_f64(0.5 + fastrand::f64() / 2.0)
     }
 
-    fn forget_old_failures(&mut self) {
+    fn note_failure(&mut self) {
         if self.last_failure.is_some_and(|at| at.elapsed() > RECOVERY) {
             self.succeeded();
         }
+        self.last_failure = Some(Instant::now());
     }
 }
 

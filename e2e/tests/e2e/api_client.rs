@@ -14,12 +14,11 @@ use kube::{Api, Client};
 use seine_e2e::Setup::{Dual, Tuned};
 use seine_e2e::{Cluster, Suite, TIMEOUT, eventually, unique, within};
 use seine_kubernetes::{Change, Watch};
-use seine_lab::{Host, SecondApiServer};
+use seine_lab::SecondApiServer;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tokio::runtime::Builder;
-use tokio::time::timeout;
 
+use crate::api_servers::on_outside;
 use crate::policy::authentication::token;
 
 /// The client reads its token's file once a minute.
@@ -88,14 +87,10 @@ impl<'a> Reader<'a> {
         work: impl AsyncFnOnce(Client) -> Result<T> + Send,
     ) -> Result<T> {
         let (kubeconfig, urls) = (self.kubeconfig(), [url]);
-        self.cluster.lab.namespace(Host::Outside)?.run(|| {
-            let runtime = Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(async {
-                let client = seine_kubernetes::connect(Some(&kubeconfig), &urls).await;
-                let work = work(client.map_err(|error| anyhow!(error))?);
-                timeout(LIMIT, work).await.context("a request hangs")?
-            })
-        })?
+        on_outside(self.cluster, LIMIT, async || {
+            let client = seine_kubernetes::connect(Some(&kubeconfig), &urls).await;
+            work(client.map_err(|error| anyhow!(error))?).await
+        })
     }
 
     fn watch<F: Fn(ConfigMap) -> Option<()>>(

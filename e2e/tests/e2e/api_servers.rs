@@ -281,16 +281,21 @@ fn with_client(
     work: impl AsyncFnOnce(Client) -> Result<()> + Send,
 ) -> Result<()> {
     let kubeconfig = cluster.lab.kubeconfig();
+    on_outside(cluster, Duration::from_mins(1), async || {
+        let servers = ApiServers::new(Some(&kubeconfig), urls, interval).await;
+        let client = servers.and_then(|servers| servers.client());
+        work(client.map_err(|error| anyhow!(error))?).await
+    })
+}
+
+pub fn on_outside<T: Send>(
+    cluster: &Cluster,
+    limit: Duration,
+    work: impl AsyncFnOnce() -> Result<T> + Send,
+) -> Result<T> {
     cluster.lab.namespace(Host::Outside)?.run(|| {
         let runtime = Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(async {
-            let servers = ApiServers::new(Some(&kubeconfig), urls, interval).await;
-            let client = servers.and_then(|servers| servers.client());
-            let work = work(client.map_err(|error| anyhow!(error))?);
-            timeout(Duration::from_mins(1), work)
-                .await
-                .context("a request hangs")?
-        })
+        runtime.block_on(async { timeout(limit, work()).await.context("a request hangs")? })
     })?
 }
 

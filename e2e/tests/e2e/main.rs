@@ -30,6 +30,7 @@ mod spoofing;
 mod switch;
 mod topology;
 mod transport;
+mod trust;
 
 use std::process::ExitCode;
 
@@ -61,6 +62,7 @@ fn main() -> anyhow::Result<ExitCode> {
         spoofing::register,
         permissions::register,
         security::register,
+        trust::register,
         mtu::register,
         transport::register,
         node_stack::register,

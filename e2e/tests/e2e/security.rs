@@ -8,8 +8,7 @@ use anyhow::{Context, Result, ensure};
 use seine_damage::HOSTILE;
 use seine_e2e::Setup::Dual;
 use seine_e2e::{
-    AWAY, Admission, Api, Arrivals, Caller, Cluster, Grid, HOME, Server, Stack, Suite, TIMEOUT,
-    eventually, packet,
+    AWAY, Admission, Api, Caller, Cluster, Grid, HOME, Server, Stack, Suite, TIMEOUT, eventually,
 };
 use seine_lab::Datapath;
 use serde_json::json;
@@ -25,15 +24,10 @@ pub fn register(suite: &mut Suite) {
         an_agent_may_write_only_its_annotation_on_its_own_node,
     );
     suite.shared(&[Dual], a_stranger_learns_no_name_and_cannot_send_much);
-    suite.on_grid(
-        &[Dual],
-        a_forged_node_address_opens_the_tunnel_and_not_the_policy,
-    );
     suite.alone(
         &[Dual],
         an_address_that_asks_too_often_is_refused_and_no_other,
     );
-    suite.alone(&[Dual], an_address_in_a_pods_status_gets_that_pods_standing);
     suite.on_grid(&[Dual], a_rules_name_and_label_stay_text_everywhere);
 }
 
@@ -188,50 +182,6 @@ fn an_address_that_asks_too_often_is_refused_and_no_other(cluster: &Cluster) -> 
     })
 }
 
-/// kubelet may write a Pod's status, and so may whoever has its Node.
-fn an_address_in_a_pods_status_gets_that_pods_standing(cluster: &Cluster) -> Result<()> {
-    Grid::lend(cluster, lie_about_an_address)
-}
-
-fn lie_about_an_address(grid: &Grid) -> Result<()> {
-    let (cluster, port) = (grid.cluster, Server::free_port());
-    let (victim, stranger) = (grid.pod("x/a"), cluster.outside.addresses[0]);
-    let ports = format!("ports: [{{protocol: UDP, port: {port}}}]");
-    let allow = format!(
-        "{{action: Allow, {ports}, from: [{{podSelector: {{matchLabels: {{pod: liar}}}}}}]}}"
-    );
-    let rules = format!("[{allow}, {{action: Drop, {ports}}}]");
-    let spec = format!("  {{priority: 1, appliedTo: [{{podSelector: {{}}}}], ingress: {rules}}}");
-    grid.apply(&antrea_policy("x/trusting", &spec))?;
-    let (to, home) = (victim.addresses[0], cluster.node(HOME)?.addresses[0]);
-    (cluster.outside).run(&format!("ip route replace {to} via {home}"))?;
-    let arrivals = Arrivals::at(victim, port)?;
-    let send = || anyhow::Ok(cluster.outside.flow((to, port).into())?.socket.send(b"?")?);
-    send()?;
-    arrivals.none()?;
-
-    // No kubelet has that Node's name, so none corrects the status.
-    grid.kubectl(&format!(
-        r#"run liar -n $x --image=none --labels=pod=liar --overrides={}"#,
-        json!({"spec": {"nodeName": "absent"}})
-    ))?;
-    let status =
-        json!({"status": {"phase": "Running", "podIP": stranger, "podIPs": [{"ip": stranger}]}});
-    let patch = format!("patch pod liar -n $x --subresource=status --type=merge --patch={status}");
-    let outcome = grid.kubectl(&patch).and_then(|_| {
-        eventually("a packet from that address", || {
-            send()?;
-            ensure!(
-                arrivals.take_addresses()?.contains(&stranger),
-                "none has come"
-            );
-            Ok(())
-        })
-    });
-    grid.kubectl("delete pod liar -n $x --force --wait=false")?;
-    outcome
-}
-
 fn a_stranger_learns_no_name_and_cannot_send_much(cluster: &Cluster) -> Result<()> {
     let home = cluster.node(HOME)?.addresses[0];
     let of_agent = |request: String| ask_agent(&cluster.outside, home, &request);
@@ -273,38 +223,6 @@ fn a_stranger_learns_no_name_and_cannot_send_much(cluster: &Cluster) -> Result<(
     let refusal = refusal.err().context("it was read")?.to_string();
     ensure!(refusal.contains("413"), "{refusal}");
     Ok(())
-}
-
-/// The same holds for a Node that has been taken over.
-fn a_forged_node_address_opens_the_tunnel_and_not_the_policy(grid: &Grid) -> Result<()> {
-    let (cluster, open, shut) = (grid.cluster, Server::free_port(), Server::free_port());
-    let rule = format!("{{action: Drop, ports: [{{protocol: UDP, port: {shut}}}]}}");
-    let spec = format!("  {{priority: 1, appliedTo: [{{podSelector: {{}}}}], ingress: [{rule}]}}");
-    grid.apply(&antrea_policy("x/shut", &spec))?;
-    let (victim, claimed) = (grid.pod("x/a"), cluster.far.addresses[0]);
-    let [at_open, at_shut] = [Arrivals::at(victim, open)?, Arrivals::at(victim, shut)?];
-    let end = |node| anyhow::Ok(SocketAddr::new(cluster.node(node)?.addresses[0], 4789));
-    let (from, to) = (end(AWAY)?, end(HOME)?);
-    for port in [shut, open] {
-        let inner = packet::udp(
-            (claimed, 9).into(),
-            (victim.addresses[0], port).into(),
-            b"forged",
-        )?;
-        packet::send(
-            &cluster.outside,
-            to,
-            &packet::udp(from, to, &packet::vxlan(&inner))?,
-        )?;
-    }
-    eventually("the packet that policy allows", || {
-        ensure!(
-            at_open.take_addresses()?.contains(&claimed),
-            "it has not come"
-        );
-        Ok(())
-    })?;
-    at_shut.none()
 }
 
 fn a_rules_name_and_label_stay_text_everywhere(grid: &Grid) -> Result<()> {

@@ -3,13 +3,12 @@
 use std::net::IpAddr;
 use std::time::Instant;
 
-use hyper::header::RETRY_AFTER;
-use hyper::{Response, StatusCode};
-use seine_api::rate::RateLimit;
+use http_body_util::Full;
+use hyper::Response;
+use hyper::body::Bytes;
+use seine_api::rate::{RateLimit, refusal};
 use tonic::Status;
 use tonic::body::Body;
-
-use super::routes::text;
 
 pub struct Rates {
     /// Of all but agents' streams. An API server sends a review for each write of a policy.
@@ -52,10 +51,7 @@ impl Rates {
         if self.requests.admits(from, Instant::now()) {
             return answer.await;
         }
-        let reason = "too many requests from this address\n";
-        let mut refusal = text(StatusCode::TOO_MANY_REQUESTS, reason);
-        refusal.headers_mut().insert(RETRY_AFTER, 1.into());
-        refusal
+        refusal().map(|text| Body::new(Full::<Bytes>::from(text)))
     }
 
     pub async fn stream(
@@ -89,6 +85,7 @@ mod tests {
     use std::net::Ipv4Addr;
 
     use futures::FutureExt;
+    use hyper::header::RETRY_AFTER;
 
     use super::*;
 

@@ -116,7 +116,7 @@ async fn read(
     Ok((review, memory))
 }
 
-pub fn text(status: StatusCode, body: &'static str) -> Response<Body> {
+fn text(status: StatusCode, body: &'static str) -> Response<Body> {
     response(status, "text/plain; charset=utf-8", body.into())
 }
 

@@ -89,13 +89,14 @@ impl<S: Store> Policies<S> {
         }
     }
 
-    /// Puts the `changed` rows in force together. Subjects that are refused fail, changed or not.
+    /// Puts the `changed` rows in force together. Returns the subjects that are refused, changed or not.
+    /// Those have been written all the same.
     ///
     /// An agent that fails open adds Pods before it knows any policy. Until the first
     /// [`Self::resync`] or row of another kind, such subjects are written and all else is left.
-    pub fn write(&mut self, rows: &PolicyRows, changed: &[RowKey]) -> Vec<Failure> {
+    pub fn write(&mut self, rows: &PolicyRows, changed: &[RowKey]) -> Result<Vec<Failure>, Error> {
         let only_subjects = || changed.iter().all(|row| matches!(row, RowKey::Subject(_)));
-        let result = match mem::replace(&mut self.state, State::Unknown) {
+        match mem::replace(&mut self.state, State::Unknown) {
             State::Synced(synced) => self.update(synced, rows, changed),
             State::Inherited if rows.policies.is_empty() && only_subjects() => {
                 self.state = State::Inherited;
@@ -104,11 +105,8 @@ impl<S: Store> Policies<S> {
             State::Inherited | State::Unknown => {
                 self.start_over(Compiler::new(rows, self.capacity), None)
             }
-        };
-        if let Err(error) = result {
-            return crate::fail(changed.iter(), &error.into());
-        }
-        self.refused()
+        }?;
+        Ok(self.refused())
     }
 
     /// Makes the maps match all of `rows`, and returns the subjects that are refused.
@@ -172,8 +170,7 @@ impl<S: Store> Policies<S> {
         self.state = State::Synced(synced);
     }
 
-    /// None after a transaction that failed.
-    pub fn refused(&self) -> Vec<Failure> {
+    fn refused(&self) -> Vec<Failure> {
         let State::Synced(synced) = &self.state else {
             return Vec::new();
         };

@@ -238,12 +238,54 @@ pub fn encode(message: &impl Emitable) -> Vec<u8> {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::{Cell, RefCell};
+    use std::net::{IpAddr, Ipv4Addr};
+
+    use nix::sched::{CloneFlags, unshare};
+
     use super::*;
+    use crate::netlink::{Address, Link, Route, Rtnetlink};
+
+    /// Dumps more addresses than the kernel sends ahead, and deletes one in each of the first
+    /// `disturbed` attempts. The kernel resumes by position, so each of those misses another.
+    /// Returns how many were deleted.
+    fn dump_while_deleting(disturbed: u32) -> Result<u32, Fault> {
+        let address = |number: u32| {
+            let ip = Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 1).to_bits() + number);
+            Address::new(1, IpAddr::from(ip).into())
+        };
+        let dump = move || {
+            unshare(CloneFlags::CLONE_NEWNET).expect("this test needs root");
+            let other = RefCell::new(Rtnetlink::open().unwrap());
+            (0..2000).for_each(|it| other.borrow_mut().add_address(&address(it)).unwrap());
+            let (deleted, is_due) = (Cell::new(0), Cell::new(true));
+            let mut socket = Socket::open(netlink_sys::protocols::NETLINK_ROUTE).unwrap();
+            let delete_first = |payload: &[u8]| {
+                let is_last = Address::parse(payload).unwrap().net == address(1999).net;
+                if is_due.replace(is_last) && deleted.get() < disturbed {
+                    let first = address(deleted.get());
+                    other.borrow_mut().delete_address(&first).unwrap();
+                    deleted.set(deleted.get() + 1);
+                }
+                true
+            };
+            let found = socket.dump_where(libc::RTM_GETADDR, &[0; 8], delete_first)?;
+            let found = found.iter().map(|it| Address::parse(it).unwrap().net);
+            assert!(found.eq((deleted.get()..2000).map(|it| address(it).net)));
+            Ok(deleted.get())
+        };
+        std::thread::spawn(dump).join().unwrap()
+    }
+
+    #[test]
+    fn a_dump_that_is_interrupted_is_made_again() {
+        assert_eq!(dump_while_deleting(3).unwrap(), 3);
+        let fault = dump_while_deleting(u32::MAX).unwrap_err();
+        assert!(fault.to_string().contains("kept changing"), "{fault}");
+    }
 
     #[test]
     fn no_damage_to_the_kernels_answers_is_fatal() {
-        use crate::netlink::{Address, Link, Route};
-
         let mut socket = Socket::open(netlink_sys::protocols::NETLINK_ROUTE).unwrap();
         let mut read = 0;
         for (kind, header) in [

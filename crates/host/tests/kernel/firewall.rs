@@ -1,5 +1,9 @@
 //! Seine's nftables table and its accepts in iptables, with real packets.
 
+use std::fs;
+
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
 use seine_model::{Kind, Masquerade, RowKey};
 
 use crate::fixture::{NODE, Netns, Node, OUTSIDE, POD, assert_has, eventually, exchange, ip};
@@ -174,6 +178,31 @@ fn a_damaged_table_is_rebuilt_with_its_peers_by_the_node_row_alone() {
         );
         assert_eq!(node.converge(), [], "{damage}");
     }
+}
+
+/// Another attempt would stall too, while all other rows wait.
+#[test]
+fn a_stalled_nft_fails_the_row_and_is_not_taken_for_a_damaged_table() {
+    let mut node = Node::written();
+    let (before, nft) = (node.table(), node.sh("command -v nft"));
+    let folder = tempfile::tempdir().unwrap();
+    let (program, runs) = (folder.path().join("nft"), folder.path().join("runs"));
+    node.sh(&format!(
+        "printf '#!/bin/sh\necho >>{runs:?}\nexec sleep infinity\n' >{program:?}; chmod +x {program:?}"
+    ));
+    let stall = || {
+        // For this thread and its children alone.
+        unshare(CloneFlags::CLONE_NEWNS).unwrap();
+        let (none, private) = (None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE);
+        mount(none, "/", none, private, none).unwrap();
+        mount(Some(&program), &*nft, none, MsFlags::MS_BIND, none).unwrap();
+        node.refusal(RowKey::Node)
+    };
+    let refusal = std::thread::scope(|scope| scope.spawn(stall).join().unwrap());
+    assert_has(&refusal, &["nft"]);
+    assert_eq!(fs::read_to_string(runs).unwrap(), "\n");
+    assert_eq!(node.table(), before);
+    node.converge();
 }
 
 #[test]

@@ -26,11 +26,10 @@ struct Abandoned;
 pub async fn send(
     transport: Transport,
     mut choice: Choice,
-    request: Request<Body>,
+    request: Request<Bytes>,
 ) -> Result<Response<StreamBody<impl Stream<Item = Chunk>>>, BoxError> {
     let (head, body) = request.into_parts();
     let (is_read, is_watch) = (head.method == Method::GET, is_watch(&head.uri));
-    let body = body.collect_bytes().await?;
     loop {
         let request = Request::from_parts(head.clone(), Body::from(body.clone()));
         let mut sent = pin!(transport.to(&choice.current()).oneshot(request));

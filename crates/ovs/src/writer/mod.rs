@@ -67,6 +67,7 @@ impl Ovs {
     pub(crate) fn attach(&mut self) -> Result<(), Error> {
         self.detach();
         let control = self.options.run_dir.connect()?;
+        // For `condition`, should a step below fail.
         self.was_waiting = self.options.run_dir.is_waiting()?;
         self.bridge.ensure()?;
         conntrack::Tracker::of(&self.options).set_limits()?;

@@ -37,7 +37,7 @@ pub fn bound_to_agent(cluster: &Cluster, node: Node) -> Result<String> {
 }
 
 /// Such as kubelet gives to the agent on `node`.
-fn agents_token(cluster: &Cluster, node: Node) -> Result<String> {
+pub fn agents_token(cluster: &Cluster, node: Node) -> Result<String> {
     let binding = bound_to_agent(cluster, node)?;
     let options = format!("--audience={TOKEN_AUDIENCE} {binding}");
     token(cluster, AGENT_ACCOUNT, &options)

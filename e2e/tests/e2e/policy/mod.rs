@@ -19,7 +19,7 @@ mod outage;
 mod peers;
 mod ports;
 mod probes;
-mod progress;
+pub mod progress;
 mod reject;
 mod reuse;
 mod selectors;

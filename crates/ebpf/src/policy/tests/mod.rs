@@ -83,7 +83,8 @@ impl Node {
 
     fn write(&mut self, updates: impl IntoIterator<Item = Update>) -> Vec<Failure> {
         let rows = self.edit(updates);
-        self.policies.write(&self.state.policy, &rows)
+        let written = self.policies.write(&self.state.policy, &rows);
+        written.unwrap_or_else(|error| crate::fail(rows.iter(), &error.into()))
     }
 
     fn resync(&mut self) -> Vec<RowKey> {

@@ -98,7 +98,10 @@ fn a_transaction_that_is_cut_at_any_write_is_put_right_by_the_next() {
                 node.resync();
             } else {
                 let changed = Vec::from_iter(edits.iter().map(Update::key));
-                assert_eq!(node.policies.write(&node.state.policy, &changed), []);
+                assert_eq!(
+                    node.policies.write(&node.state.policy, &changed).unwrap(),
+                    []
+                );
             }
             let few = &probes[cut % 10 * 3..][..3];
             assert_atomic(left.tries().clone(), &mut node, few, &context);
