@@ -6,8 +6,11 @@ use std::thread;
 
 use anyhow::{Context, Result, bail};
 use futures::channel::{mpsc, oneshot};
+use futures::future::select_all;
 use futures::{Stream, StreamExt, stream};
-use hyper::body::Incoming;
+use http_body_util::StreamBody;
+use hyper::StatusCode;
+use hyper::body::{Bytes, Frame, Incoming};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::pki_types::pem::PemObject;
@@ -26,6 +29,7 @@ use tokio_rustls::client::TlsStream;
 use tonic::body::Body;
 use tonic::{Code, Request, Status, Streaming};
 use tower::util::BoxCloneService;
+use tower::{Service, ServiceExt};
 
 use crate::{Cluster, TIMEOUT};
 
@@ -97,6 +101,35 @@ impl<'a> Caller<'a> {
         });
         let (complete, policies) = (true, policies.collect());
         sender.unbounded_send((&FromAgent::Report(Report { complete, policies })).into())?;
+        self.beside(work)
+    }
+
+    /// Starts `count` reviews of `size` bytes and ends none. Runs `work` once one has been refused,
+    /// and returns that one's status.
+    pub fn withholding(
+        &self,
+        controller: &Controller,
+        (count, size): (usize, usize),
+        work: impl FnOnce() -> Result<()> + Send,
+    ) -> Result<StatusCode> {
+        let url = format!("https://{}/validate", protocol::server_name(NAMESPACE));
+        let data = Bytes::from(vec![b' '; size]);
+        let (first, _, _others) = self.run(async {
+            let (mut connection, mut reviews) = (self.connection(controller).await?, Vec::new());
+            for _ in 0..count {
+                let start = stream::iter([Ok::<_, Status>(Frame::data(data.clone()))]);
+                let body = Body::new(StreamBody::new(start.chain(stream::pending())));
+                let request = hyper::Request::post(&url).body(body)?;
+                reviews.push(connection.ready().await?.call(request));
+            }
+            Ok(select_all(reviews).await)
+        })?;
+        self.beside(work)?;
+        Ok(first?.status())
+    }
+
+    /// Keeps its connections going meanwhile.
+    fn beside(&self, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
         let (done, outcome) = oneshot::channel();
         thread::scope(|scope| {
             scope.spawn(|| done.send(work()));
@@ -157,12 +190,16 @@ impl<'a> Caller<'a> {
 
     async fn client(&self, controller: &Controller) -> Result<ControllerClient<Connection>> {
         let origin = format!("https://{}", protocol::server_name(NAMESPACE)).parse()?;
+        let connection = self.connection(controller).await?;
+        Ok(ControllerClient::with_origin(connection, origin))
+    }
+
+    async fn connection(&self, controller: &Controller) -> Result<Connection> {
         let tls = TokioIo::new(self.connect(controller).await?);
         let (mut requests, connection) = http2::handshake(TokioExecutor::new(), tls).await?;
         tokio::spawn(connection);
         let service = tower::service_fn(move |request| requests.send_request(request));
-        let service = Connection::new(service);
-        Ok(ControllerClient::with_origin(service, origin))
+        Ok(Connection::new(service))
     }
 
     fn run<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -15,14 +15,14 @@ use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use seine_api::rate::{RateLimit, refusal};
+use seine_api::shares::Shares;
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::Error;
 
-/// From other hosts and from Pods. They cannot crowd out the kubelet's probes, which use loopback.
-const REMOTE_CONNECTIONS: usize = 64;
-const ALL_CONNECTIONS: usize = 2 * REMOTE_CONNECTIONS;
-/// From each of their addresses.
+/// From other hosts and from Pods. The kubelet's probes use loopback, which has as many of its own.
+const CONNECTIONS: usize = 64;
+/// From each address but loopback.
 const REQUESTS_A_SECOND: u32 = 20;
 const BURST: u32 = 200;
 const BACKLOG: i32 = 1024;
@@ -44,19 +44,21 @@ pub async fn serve<F: Future<Output = Answer>>(
     respond: impl Fn(String) -> F,
 ) -> Infallible {
     let (rate, respond) = (RateLimit::new(REQUESTS_A_SECOND, BURST), &respond);
+    let places = [Shares::new(CONNECTIONS), Shares::new(CONNECTIONS)];
     let mut connections = FuturesUnordered::new();
     loop {
         tokio::select! {
+            // Those that have lost their place are closed before another is accepted.
+            biased;
             Some(()) = connections.next() => {}
             accepted = listener.accept() => match accepted {
                 Ok((stream, peer)) => {
                     let local = peer.ip().to_canonical().is_loopback();
-                    if connections.len() < if local { ALL_CONNECTIONS } else { REMOTE_CONNECTIONS } {
-                        let is_admitted = local || rate.admits(peer.ip(), Instant::now());
-                        connections.push(answer(stream, move |path| async move {
-                            if is_admitted { respond(path).await } else { refusal().map(Full::from) }
-                        }));
-                    }
+                    let is_admitted = local || rate.admits(peer.ip(), Instant::now());
+                    let connection = answer(stream, move |path| async move {
+                        if is_admitted { respond(path).await } else { refusal().map(Full::from) }
+                    });
+                    connections.push(places[usize::from(local)].seat(peer.ip(), connection));
                 }
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a connection on apiPort");

@@ -12,3 +12,4 @@ pub mod project;
 pub mod protocol;
 pub mod query;
 pub mod rate;
+pub mod shares;

@@ -120,3 +120,14 @@ pub enum ConnectionState {
     Established,
     Closed,
 }
+
+/// The print callback of both backends.
+///
+/// libbpf warns of every netlink error, also of those that we ask for, such as "qdisc exists".
+pub fn log_libbpf<Level>(_: Level, message: String) {
+    if message.contains("Kernel error message") {
+        tracing::debug!("{}", message.trim_end());
+    } else {
+        tracing::warn!("{}", message.trim_end());
+    }
+}

@@ -123,7 +123,7 @@ pub struct Programs {
 
 impl Programs {
     pub fn load(options: &Options, pins: &mut Pins) -> Result<Self, Error> {
-        libbpf_rs::set_print(Some((PrintLevel::Warn, log_libbpf)));
+        libbpf_rs::set_print(Some((PrintLevel::Warn, seine_datapath::log_libbpf)));
         let mut open = open_skeleton(options).map_err(Error::Load)?;
         pins.place(open.open_object_mut())?;
         let skeleton = open.load().map_err(Error::Load)?;
@@ -256,13 +256,4 @@ fn run(program: &ProgramMut<'_>) -> Result<u32, Error> {
         ..Default::default()
     };
     Ok(program.test_run(input).map_err(Error::Upkeep)?.return_value)
-}
-
-/// libbpf warns of every netlink error, also of those that we ask for, such as "qdisc exists".
-fn log_libbpf(_: PrintLevel, message: String) {
-    if message.contains("Kernel error message") {
-        tracing::debug!("{}", message.trim_end());
-    } else {
-        tracing::warn!("{}", message.trim_end());
-    }
 }

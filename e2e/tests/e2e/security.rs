@@ -10,7 +10,7 @@ use seine_e2e::Setup::Dual;
 use seine_e2e::{
     AWAY, Admission, Api, Caller, Cluster, Grid, HOME, Server, Stack, Suite, TIMEOUT, eventually,
 };
-use seine_lab::Datapath;
+use seine_lab::{Controller, Datapath};
 use serde_json::json;
 
 use crate::policy::authentication::{bound_to_agent, token};
@@ -28,6 +28,7 @@ pub fn register(suite: &mut Suite) {
         &[Dual],
         an_address_that_asks_too_often_is_refused_and_no_other,
     );
+    suite.alone(&[Dual], an_address_that_holds_on_shuts_no_other_out);
     suite.on_grid(&[Dual], a_rules_name_and_label_stay_text_everywhere);
 }
 
@@ -182,13 +183,38 @@ fn an_address_that_asks_too_often_is_refused_and_no_other(cluster: &Cluster) -> 
     })
 }
 
+fn an_address_that_holds_on_shuts_no_other_out(cluster: &Cluster) -> Result<()> {
+    let home = cluster.node(HOME)?.addresses[0];
+    let dial = || Result::from_iter((0..70).map(|_| TcpStream::connect((home, 10350))));
+    let idle: Vec<_> = cluster.outside.namespace.run(dial)??;
+    let answer = ask_agent(&cluster.node(AWAY)?, home, "GET /livez HTTP/1.0\r\n\r\n")?;
+    ensure!(answer.contains(" 200 "), "{answer:?}");
+    idle[0].set_read_timeout(Some(TIMEOUT))?;
+    assert_eq!((&idle[0]).read(&mut [0])?, 0);
+
+    // Eight of these leave less room than the review below needs.
+    let (caller, leader) = (Caller::new(cluster)?, cluster.controllers().leader()?);
+    let url = format!("{}/validate", through_api_server(&leader));
+    let refusal = caller.withholding(&leader, (9, (8 << 20) - 1), || {
+        let (kubectl, review) = (cluster.lab.kubectl(), " ".repeat(4 << 20));
+        let post = |_| kubectl.run_with_input(["create", "--filename=-", "--raw", &url], &review);
+        (0..3)
+            .map(post)
+            .try_for_each(|answer| Ok(answer.map(drop)?))
+    })?;
+    assert_eq!(refusal, 429);
+    Ok(())
+}
+
+fn through_api_server(controller: &Controller) -> String {
+    let pod = &controller.pod;
+    format!("/api/v1/namespaces/kube-system/pods/https:{pod}:10349/proxy")
+}
+
 fn a_stranger_learns_no_name_and_cannot_send_much(cluster: &Cluster) -> Result<()> {
     let home = cluster.node(HOME)?.addresses[0];
     let of_agent = |request: String| ask_agent(&cluster.outside, home, &request);
-    let proxy = format!(
-        "/api/v1/namespaces/kube-system/pods/https:{}:10349/proxy",
-        cluster.lab.leader()?.pod
-    );
+    let proxy = through_api_server(&cluster.lab.leader()?);
     let mut pages = String::new();
     for path in ["/livez", "/readyz", "/metrics"] {
         pages += &of_agent(format!("GET {path} HTTP/1.0\r\n\r\n"))?;

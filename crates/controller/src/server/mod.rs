@@ -61,13 +61,13 @@ impl Server {
     }
 
     pub async fn run(self) -> Infallible {
-        let mut strangers = Strangers::new(MAX_STRANGERS);
+        let strangers = Strangers::new(MAX_STRANGERS);
         let mut retry = Retry::default();
         loop {
             match self.listener.accept().await {
                 Ok((stream, peer)) => {
                     let (tls, routes) = (self.tls.clone(), self.routes.clone());
-                    strangers.spawn(|trust| async move {
+                    strangers.spawn(peer.ip(), |trust| async move {
                         // A client that is slow or speaks nonsense is not the controller's failure.
                         if let Err(error) = serve(stream, tls, routes, trust).await {
                             tracing::debug!(%peer, %error, "a connection failed");

@@ -1,6 +1,7 @@
 //! What the port answers. Only the agents' stream tells anything about the cluster.
 
 use std::net::IpAddr;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Full};
@@ -8,7 +9,7 @@ use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 use seine_api::protocol::wire::controller_server::{ControllerServer, SERVICE_NAME};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use seine_api::shares::{Claim, Shares};
 use tokio::time::timeout;
 use tonic::body::Body;
 use tower::ServiceExt;
@@ -24,8 +25,8 @@ use crate::metrics::{self, Metrics};
 const REVIEW_BYTES: usize = 8 << 20;
 /// The longest that the API server waits for a webhook.
 const REVIEW_LIMIT: Duration = Duration::from_secs(30);
-/// A permit for each byte of all the reviews in memory.
-static REVIEW_MEMORY: Semaphore = Semaphore::const_new(8 * REVIEW_BYTES);
+/// In bytes, for all the reviews in memory.
+static REVIEW_MEMORY: LazyLock<Shares> = LazyLock::new(|| Shares::new(8 * REVIEW_BYTES));
 
 pub struct Routes {
     pub certificate: Certificate,
@@ -45,7 +46,7 @@ impl Routes {
     ) -> Response<Body> {
         match request.uri().path().split('/').nth(1) {
             Some(SERVICE_NAME) => self.rates.stream(from, self.stream(request, trust)).await,
-            _ => self.rates.request(from, self.page(request)).await,
+            _ => self.rates.request(from, self.page(request, from)).await,
         }
     }
 
@@ -57,7 +58,7 @@ impl Routes {
         response
     }
 
-    async fn page(&self, request: Request<Incoming>) -> Response<Body> {
+    async fn page(&self, request: Request<Incoming>, from: IpAddr) -> Response<Body> {
         match (request.uri().path(), &self.metrics) {
             ("/livez", _) => text(StatusCode::OK, "ok\n"),
             ("/readyz", _) if self.certificate.is_valid() => text(StatusCode::OK, "ok\n"),
@@ -68,11 +69,14 @@ impl Routes {
             ("/mutate" | "/validate", _) if request.method() != Method::POST => {
                 text(StatusCode::METHOD_NOT_ALLOWED, "POST an AdmissionReview\n")
             }
-            ("/mutate" | "/validate", _) => timeout(REVIEW_LIMIT, self.review(request))
-                .await
-                .unwrap_or_else(|_| {
-                    text(StatusCode::REQUEST_TIMEOUT, "the review took too long\n")
-                }),
+            ("/mutate" | "/validate", _) => {
+                let review = REVIEW_MEMORY.run(from, |memory| self.review(request, memory));
+                match timeout(REVIEW_LIMIT, review).await {
+                    Ok(Ok(answer)) => answer,
+                    Ok(Err(_)) => text(StatusCode::TOO_MANY_REQUESTS, "too many reviews at once\n"),
+                    Err(_) => text(StatusCode::REQUEST_TIMEOUT, "the review took too long\n"),
+                }
+            }
             ("/metrics", Some(metrics)) => match metrics.render() {
                 Ok(page) => response(StatusCode::OK, metrics::CONTENT_TYPE, page.into()),
                 Err(_) => text(StatusCode::INTERNAL_SERVER_ERROR, "cannot encode metrics\n"),
@@ -81,10 +85,10 @@ impl Routes {
         }
     }
 
-    async fn review(&self, request: Request<Incoming>) -> Response<Body> {
+    async fn review(&self, request: Request<Incoming>, memory: Claim) -> Response<Body> {
         let mutate = request.uri().path() == "/mutate";
-        let (review, _memory) = match read(request.into_body()).await {
-            Ok(read) => read,
+        let review = match read(request.into_body(), &memory).await {
+            Ok(review) => review,
             Err((status, reason)) => return text(status, reason),
         };
         let answer = match mutate {
@@ -96,24 +100,18 @@ impl Routes {
 }
 
 /// Memory is claimed as bytes arrive, so a client that sends none holds none.
-async fn read(
-    mut body: Incoming,
-) -> Result<(Vec<u8>, SemaphorePermit<'static>), (StatusCode, &'static str)> {
-    let claim = |bytes: usize| {
-        let permit = REVIEW_MEMORY.try_acquire_many(bytes as u32);
-        permit.map_err(|_| (StatusCode::TOO_MANY_REQUESTS, "too many reviews at once\n"))
-    };
-    let (mut review, mut memory) = (Vec::new(), claim(0)?);
+async fn read(mut body: Incoming, memory: &Claim) -> Result<Vec<u8>, (StatusCode, &'static str)> {
+    let mut review = Vec::new();
     while let Some(frame) = body.frame().await {
         let frame = frame.map_err(|_| (StatusCode::BAD_REQUEST, "the body broke off\n"))?;
         let data = frame.into_data().unwrap_or_default();
         if review.len() + data.len() > REVIEW_BYTES {
             return Err((StatusCode::PAYLOAD_TOO_LARGE, "the review is over 8 MiB\n"));
         }
-        memory.merge(claim(data.len())?);
+        memory.grow(data.len());
         review.extend_from_slice(&data);
     }
-    Ok((review, memory))
+    Ok(review)
 }
 
 fn text(status: StatusCode, body: &'static str) -> Response<Body> {

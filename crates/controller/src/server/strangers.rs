@@ -1,53 +1,37 @@
 //! Bounds the connections on which no agent has shown its token.
-//!
-//! The oldest gives way to a new one. Refusing the new one instead would let a client that only
-//! holds connections open shut out agents, probes and the API server.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
 
-use tokio::task::AbortHandle;
+use seine_api::shares::{Claim, Shares};
 
 /// Exempts its connection.
-#[derive(Clone, Default)]
-pub struct Trust(Arc<AtomicBool>);
+#[derive(Clone)]
+pub struct Trust(Arc<Mutex<Option<Claim>>>);
 
 impl Trust {
     pub fn grant(&self) {
-        self.0.store(true, Ordering::Relaxed);
+        if let Ok(mut place) = self.0.lock() {
+            *place = None;
+        }
     }
 }
 
-pub struct Strangers {
-    limit: usize,
-    oldest_first: VecDeque<(AbortHandle, Trust)>,
-}
+pub struct Strangers(Shares);
 
 impl Strangers {
     pub fn new(limit: usize) -> Self {
-        Self {
-            limit,
-            oldest_first: VecDeque::new(),
-        }
+        Self(Shares::new(limit))
     }
 
-    pub fn spawn<F>(&mut self, connection: impl FnOnce(Trust) -> F)
+    pub fn spawn<F>(&self, from: IpAddr, connection: impl FnOnce(Trust) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        if self.oldest_first.len() >= self.limit {
-            self.oldest_first
-                .retain(|(task, trust)| !task.is_finished() && !trust.0.load(Ordering::Relaxed));
-        }
-        if self.oldest_first.len() >= self.limit
-            && let Some((task, _)) = self.oldest_first.pop_front()
-        {
-            task.abort();
-        }
-        let trust = Trust::default();
-        let task = tokio::spawn(connection(trust.clone()));
-        self.oldest_first.push_back((task.abort_handle(), trust));
+        tokio::spawn(self.0.run(from, |place| {
+            place.grow(1);
+            connection(Trust(Arc::new(Mutex::new(Some(place)))))
+        }));
     }
 }
 
@@ -59,14 +43,14 @@ mod tests {
 
     #[tokio::test]
     async fn the_oldest_stranger_gives_way_and_an_agent_never_does() {
-        let mut strangers = Strangers::new(2);
+        let strangers = Strangers::new(2);
         let [agent, mut oldest, newer, newest] = [true, false, false, false].map(|agent| {
             let (client, server) = oneshot::channel::<()>();
-            strangers.spawn(|trust| {
+            strangers.spawn([198, 18, 0, 11].into(), |trust| {
                 if agent {
                     trust.grant();
                 }
-                async move { server.await.unwrap_or_default() }
+                async move { drop((server.await, trust)) }
             });
             client
         });

@@ -1,6 +1,5 @@
 //! The health ports' sockets, and the limit on their clients.
 
-use std::collections::HashMap;
 use std::future::ready;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -8,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use seine_api::shares::Shares;
 use seine_model::Family;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
@@ -24,8 +24,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub struct Server {
     board: Arc<Mutex<Board>>,
-    /// The oldest first.
-    clients: Arc<Mutex<Vec<(IpAddr, AbortHandle)>>>,
+    places: Shares,
 }
 
 /// Closes its socket when dropped.
@@ -41,7 +40,7 @@ impl Server {
     pub fn new(settled: watch::Receiver<Option<Instant>>) -> Self {
         Self {
             board: Arc::new(Mutex::new(Board::new(settled))),
-            clients: Arc::default(),
+            places: Shares::new(CONNECTIONS),
         }
     }
 
@@ -68,8 +67,6 @@ impl Server {
         }
     }
 
-    /// When there is no room, the client with the most connections loses its oldest. Turning new
-    /// ones away instead would let a few idle sockets take the Node out of its load balancers.
     fn admit(&self, stream: TcpStream, peer: IpAddr, subject: Subject) {
         let Ok(local) = stream.local_addr().map(|it| it.ip().to_canonical()) else {
             return;
@@ -77,23 +74,9 @@ impl Server {
         if matches!(subject, Subject::Service { port } if !self.board().answers_at(port, local)) {
             return;
         }
-        let mut clients = self.clients.lock().unwrap_or_else(PoisonError::into_inner);
-        clients.retain(|(_, task)| !task.is_finished());
-        if clients.len() >= CONNECTIONS {
-            let mut counts = HashMap::<_, usize>::new();
-            for (peer, _) in clients.iter() {
-                *counts.entry(*peer).or_default() += 1;
-            }
-            let most = counts.values().max();
-            let oldest = clients
-                .iter()
-                .position(|(peer, _)| counts.get(peer) == most);
-            clients.remove(oldest.unwrap_or_default()).1.abort();
-        }
         let server = self.clone();
         let respond = move |path: String| ready(server.respond(subject, local, &path));
-        let task = tokio::spawn(http::answer(stream, respond));
-        clients.push((peer, task.abort_handle()));
+        tokio::spawn(self.places.seat(peer, http::answer(stream, respond)));
     }
 
     fn respond(&self, subject: Subject, local: IpAddr, path: &str) -> Answer {

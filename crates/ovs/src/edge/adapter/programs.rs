@@ -62,7 +62,7 @@ pub struct Programs {
 
 impl Programs {
     pub fn load(settings: Settings) -> io::Result<Self> {
-        libbpf_rs::set_print(Some((PrintLevel::Warn, log_libbpf)));
+        libbpf_rs::set_print(Some((PrintLevel::Warn, seine_datapath::log_libbpf)));
         let skeleton = load_skeleton(settings)
             .map_err(|cause| failed("load the programs of the netdev datapath", cause))?;
         Ok(Self { skeleton, settings })
@@ -204,13 +204,4 @@ fn runs(link: &str, program: BorrowedFd<'_>) -> bool {
 
 fn failed(action: impl Display, cause: impl Display) -> io::Error {
     io::Error::other(format!("cannot {action}: {cause:#}"))
-}
-
-/// libbpf warns of every netlink error, also of those that we ask for, such as "qdisc exists".
-fn log_libbpf(_: PrintLevel, message: String) {
-    if message.contains("Kernel error message") {
-        tracing::debug!("{}", message.trim_end());
-    } else {
-        tracing::warn!("{}", message.trim_end());
-    }
 }
