@@ -35,7 +35,7 @@ demo: build
 test: export CARGO_INCREMENTAL = 0
 test: setup
 	cargo fmt --check
-	for file in e2e/patches/*; do patch --quiet --dry-run --strip 1 <$$file || exit; done
+	for file in e2e/patches/*; do patch --quiet --dry-run --fuzz 0 --strip 1 <$$file || exit; done
 	cargo build --workspace --all-targets --locked
 	$(MAKE) --jobs=2 run-tests lint-and-sample LINT='CARGO_BUILD_JOBS=1 nice -n 19 cargo'
 

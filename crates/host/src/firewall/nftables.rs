@@ -219,3 +219,27 @@ fn text(reply: &[u8], kind: u16) -> Option<String> {
     let text = String::from_utf8_lossy(attribute(reply, HEADER, kind)?);
     Some(text.trim_end_matches('\0').into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damage_to_a_chain_or_an_element_is_fatal() {
+        let nla = |kind, value: &[u8]| encode(&DefaultNla::new(kind, value.to_vec()));
+        let chain = [
+            vec![0; HEADER],
+            nla(NFTA_CHAIN_HANDLE, &7_u64.to_be_bytes()),
+            nla(NFTA_CHAIN_NAME, b"forward\0"),
+            nla(NFTA_CHAIN_POLICY, &[0; 4]),
+        ];
+        let data = nla(NFTA_DATA_VALUE, &[10, 244, 2, 0]);
+        let element = [NFTA_SET_ELEM_KEY, NFTA_SET_ELEM_KEY_END, NFTA_SET_ELEM_DATA];
+        let (chain, element) = (chain.concat(), element.map(|it| nla(it, &data)).concat());
+        assert_eq!(Chain::parse(&chain).unwrap().name, "forward");
+        assert_eq!(Element::parse(&element).unwrap().key, [10, 244, 2, 0]);
+        let chains = seine_damage::bytes(&chain, 2000).filter_map(|it| Chain::parse(&it));
+        let elements = seine_damage::bytes(&element, 2000).filter_map(|it| Element::parse(&it));
+        assert!(chains.count() > 100 && elements.count() > 100);
+    }
+}

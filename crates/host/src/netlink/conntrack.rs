@@ -225,3 +225,32 @@ fn nest(attributes: &[(u16, &[u8])]) -> Vec<u8> {
         .flat_map(|(kind, value)| encode(&DefaultNla::new(*kind, value.to_vec())))
         .collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damage_to_an_entry_is_fatal() {
+        let connection = TcpConnection {
+            zone: 7,
+            client: "10.244.1.2:40000".parse().unwrap(),
+            server: "198.18.0.100:80".parse().unwrap(),
+        };
+        let (family, tuple) = connection.family_and_tuple();
+        let status = IPS_SRC_NAT.to_be_bytes();
+        let sample = message(
+            family,
+            &[
+                (CTA_TUPLE_ORIG, &tuple),
+                (CTA_TUPLE_REPLY, &tuple),
+                (CTA_STATUS, &status),
+            ],
+        );
+        assert_eq!(Flow::parse(&sample).unwrap().client, connection.client);
+        assert_eq!(Translated::parse(&sample).unwrap().zone, 7);
+        let read = seine_damage::bytes(&sample, 3000)
+            .filter(|it| Flow::parse(it).is_some() | Translated::parse(it).is_some());
+        assert!(read.count() > 100);
+    }
+}

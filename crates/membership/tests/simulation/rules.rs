@@ -314,6 +314,25 @@ fn a_key_is_replaced_without_a_partition_and_is_then_refused() {
 }
 
 #[test]
+fn whoever_has_the_key_can_speak_as_another_agent() {
+    for (mut world, address, owner) in clusters(2) {
+        let viewer = (owner + 1) % 3;
+        world.power_off(owner);
+        world.settle();
+        for (letter, is_believed) in [("b", false), ("a", true)] {
+            world.forget_keys(owner);
+            world.keys = key(letter);
+            world.start(owner);
+            world.run(LEASE);
+            let is_alive = state(&world, viewer, owner) == MemberState::Alive;
+            assert_eq!(is_alive, is_believed);
+        }
+        world.settle();
+        assert_eq!(world.server(address), Some(owner));
+    }
+}
+
+#[test]
 fn without_a_key_an_agent_takes_nothing_and_judges_nobody() {
     let mut world = World::new(3, 8, 0);
     world.keys.clear();

@@ -179,6 +179,10 @@ impl World {
         self.deliver(node, Input::Keys(keys));
     }
 
+    pub fn forget_keys(&mut self, node: usize) {
+        self.hosts[node].saved = SavedKeys::default();
+    }
+
     /// Turns the Node on if it is off, and replaces any agent.
     pub fn start(&mut self, node: usize) {
         let held = self

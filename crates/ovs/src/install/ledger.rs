@@ -178,6 +178,46 @@ fn decode(mut bytes: &[u8]) -> Option<Found> {
 mod tests {
     use super::*;
 
+    /// A note a line, in hexadecimal, for each of [`owners`].
+    const FIXTURE: &str = include_str!("fixtures/ledger-1.txt");
+
+    fn owners() -> [Owner; 11] {
+        let frontend = Frontend {
+            address: "[fd5e:96::a]:53".parse().unwrap(),
+            protocol: seine_model::Protocol::Udp,
+        };
+        [
+            Owner::Row(RowKey::Node),
+            Owner::Row(RowKey::Peer("10.244.2.0/24".parse().unwrap())),
+            Owner::Row(RowKey::EgressIp("198.18.0.200".parse().unwrap())),
+            Owner::Row(RowKey::Exemption("198.19.0.0/24".parse().unwrap())),
+            Owner::Row(RowKey::Pod(PodLink::new([1, 2, 3, 4, 5]))),
+            Owner::Row(RowKey::NodePortAddress("fd5e:18::11".parse().unwrap())),
+            Owner::Row(RowKey::Service(frontend)),
+            Owner::Piece(Topic::Exits, 1),
+            Owner::Piece(Topic::Policy, 1 << 120 | 2),
+            Owner::Piece(Topic::Services, 3),
+            Owner::WATCH,
+        ]
+    }
+
+    #[test]
+    fn a_ledger_of_format_1_is_read_whole() {
+        let entry = Entry {
+            cookies: vec![Cookie(0), Cookie(5), Cookie(u64::MAX)],
+            groups: vec![(GroupId(6), 7)],
+            learns: vec![Table(68)],
+        };
+        assert_eq!(FIXTURE.lines().count(), owners().len());
+        for (line, owner) in FIXTURE.lines().zip(owners()) {
+            let byte = |at| u8::from_str_radix(&line[at..at + 2], 16).unwrap();
+            let note = Vec::from_iter((0..line.len()).step_by(2).map(byte));
+            let found = read([(Cookie(0), &note[..])].into_iter()).remove(0);
+            assert_eq!((found.owner, &found.entry), (owner, &entry));
+            assert_eq!(found.memo, b"memo");
+        }
+    }
+
     #[test]
     fn any_note_is_passed_over_or_names_no_more_than_it_holds() {
         let sections: [&[u8]; 5] = [

@@ -135,3 +135,24 @@ fn decode(mut memo: &[u8]) -> Vec<Exit> {
     };
     std::iter::from_fn(next).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_memo_is_read_whole_and_a_damaged_one_up_to_the_damage() {
+        let memo = [&[1, 2, 3, 198, 18, 0, 200, 4][..], &[0xfd; 16]].concat();
+        let exits = [
+            Exit::Closed(Family::V4),
+            Exit::Closed(Family::V6),
+            Exit::Address([198, 18, 0, 200].into()),
+            Exit::Address([0xfd_u8; 16].into()),
+        ];
+        assert_eq!(decode(&memo), exits);
+        for bytes in seine_damage::bytes(&memo, 2000) {
+            let read = Vec::from_iter(decode(&bytes).into_iter().flat_map(encode));
+            assert!(bytes.starts_with(&read));
+        }
+    }
+}

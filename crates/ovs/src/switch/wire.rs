@@ -185,3 +185,38 @@ fn length_at(bytes: &[u8], offset: usize) -> Option<usize> {
 fn malformed() -> io::Error {
     io::Error::new(ErrorKind::InvalidData, "a malformed OpenFlow message")
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Shutdown;
+
+    use super::*;
+
+    /// Has all of `reply` to read, and then the end.
+    fn answered_with(reply: &[u8]) -> (Wire, UnixStream) {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        theirs.write_all(reply).unwrap();
+        theirs.shutdown(Shutdown::Write).unwrap();
+        (Wire(ours), theirs)
+    }
+
+    #[test]
+    fn a_damaged_reply_is_an_error_or_lists_no_more_than_it_holds() {
+        let header = [VERSION, message::MULTIPART_REPLY, 0, 96];
+        let statistics = [&[0, 80, table::LEDGER.0][..], &[0; 45]].concat();
+        let note = [&[0; 12][..], &NOTE, b"a note"].concat();
+        let sample = [&header[..], &[0; 12], &statistics, &MATCH_ALL, &note].concat();
+        let listed = answered_with(&sample).0.flows(Selection::All).unwrap();
+        assert_eq!(listed[0].note, b"a note");
+        for bytes in seine_damage::bytes(&sample, 2000) {
+            let reply = || answered_with(&bytes);
+            let counts = [
+                reply().0.flows(Selection::All).map(|it| it.len()),
+                reply().0.flow_counts().map(|it| it.len()),
+                reply().0.groups().map(|it| it.len()),
+                reply().0.meters().map(|it| it.len()),
+            ];
+            assert!(counts.into_iter().flatten().all(|it| 4 * it < bytes.len()));
+        }
+    }
+}

@@ -11,6 +11,7 @@ use super::agent::Agent;
 use super::{link, parse, render_all};
 use crate::DatapathType;
 use crate::render::forwarding::EXITS;
+use crate::render::{Owner, Topic};
 
 fn group(number: u64) -> Groups {
     Groups::from_iter([GroupId(number)])
@@ -229,5 +230,22 @@ fn any_changes_end_in_what_a_new_agent_would_write() {
             let [new, old] = [&successor, &agent].map(|it| it.renderers.policy.flows_taken());
             assert_eq!(new, old, "seed {seed}");
         }
+    }
+}
+
+#[test]
+fn stored_memos_give_a_rule_its_priority_and_its_number() {
+    let stored: [(u128, &[u8]); 2] = [
+        (1 << 120 | 0xbba6_bb5e_d9bd_7ef9, &[0x12, 0x34]),
+        (2 << 120 | 5, &[0, 0, 0, 77]),
+    ];
+    let stored = stored.map(|(number, memo)| (Owner::Piece(Topic::Policy, number), memo));
+    let mut agent = Agent::new(Kind::Policy, 1000);
+    for (owner, memo) in stored {
+        agent.renderers.adopt(owner, memo);
+    }
+    agent.apply([policy(1, vec![rule(5, 1)])]);
+    for (owner, memo) in stored {
+        assert_eq!(agent.parts[&owner].memo, memo);
     }
 }

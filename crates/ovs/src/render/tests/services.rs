@@ -85,3 +85,13 @@ fn no_two_rows_share_a_group_and_a_new_agent_keeps_their_numbers() {
     let adopted = std::mem::take(&mut agent.parts);
     assert!(agent.successor().parts != adopted, "no numbers clashed");
 }
+
+#[test]
+fn a_stored_memo_gives_a_frontend_its_number() {
+    let mut agent = Agent::new(Kind::Service, 0);
+    let owner = Owner::Row(RowKey::Service(frontend(1)));
+    let memo = br#"{"number":77,"alias":"169.254.1.2:3"}"#;
+    agent.renderers.adopt(owner, memo);
+    agent.apply([service(1, 0..2)]);
+    assert_eq!(part(&agent, 1).memo, br#"{"number":77,"alias":null}"#);
+}
