@@ -32,12 +32,7 @@ fn pods_are_masqueraded_to_the_outside_but_not_to_a_peers_pods() {
     let pod = node.wired_pod();
     route_pods_back(&node);
     for family in [0, 1] {
-        node.outside
-            .sh(&format!("ip addr add {} dev lo", remote[family]));
-        eventually("the address is usable", || {
-            node.outside
-                .succeeds(&format!("ip route get {} | grep -q ^local", remote[family]))
-        });
+        node.outside.add_address(remote[family], "lo", "");
         assert_eq!(source(&node, &pod, family, OUTSIDE[family]), NODE[family]);
         assert_eq!(source(&node, &pod, family, remote[family]), POD[family]);
     }

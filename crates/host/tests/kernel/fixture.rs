@@ -1,5 +1,6 @@
 //! A Node in a namespace of its own, with a neighbour called `outside`.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::AsRawFd;
@@ -101,6 +102,22 @@ impl Netns {
         let complaint = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success(), "{script}: {complaint}");
         String::from_utf8(output.stdout).unwrap().trim().into()
+    }
+
+    /// Waits until it is usable: even with `nodad`, the kernel routes an IPv6 address in the background.
+    #[track_caller]
+    pub fn add_address(&self, address: impl Display, link: &str, options: &str) {
+        let nodad = if address.to_string().contains(':') {
+            "nodad"
+        } else {
+            ""
+        };
+        self.sh(&format!(
+            "ip addr add {address} dev {link} {nodad} {options}"
+        ));
+        eventually("the address is usable", || {
+            self.succeeds(&format!("ip route get {address} | grep -q ^local"))
+        });
     }
 
     pub fn index(&self, link: &str) -> String {

@@ -40,13 +40,8 @@ fn expect(neighbours: &mut Neighbours, address: &str, mac: MacAddr) {
 }
 
 fn hold(host: &Netns) {
-    host.sh(&format!(
-        "ip addr add {} dev eth0; ip addr add {} dev eth0 nodad preferred_lft 0",
-        EGRESS[0], EGRESS[1]
-    ));
-    eventually("the address is usable", || {
-        host.succeeds(&format!("ip route get {} | grep -q ^local", EGRESS[1]))
-    });
+    host.add_address(EGRESS[0], "eth0", "");
+    host.add_address(EGRESS[1], "eth0", "preferred_lft 0");
 }
 
 #[test]

@@ -140,7 +140,8 @@ fn a_new_agent_removes_the_addresses_that_no_row_wants_and_no_others() {
 #[test]
 fn a_row_that_names_the_operators_address_fails_alone_and_leaves_it_untouched() {
     let mut node = holder();
-    node.sh("ip addr add 198.18.0.201/32 dev eth0; ip addr add fd5e:18::201/128 dev lo");
+    node.netns.add_address(SECOND[0], "eth0", "");
+    node.netns.add_address(SECOND[1], "lo", "");
     let before = SECOND.map(|address| node.address(address));
     let refused = node.want_egress(SECOND, |family| leased(3 + family, 300));
     let good = node.want_egress(["198.18.0.202", "fd5e:18::202"], |family| {

@@ -17,13 +17,9 @@ fn local_and_remote_pods_leave_from_the_marks_address_with_or_without_masquerade
     let (mut node, pod) = holder_and_pod();
     node.want_peer("10.244.2.0/24", "198.18.0.12");
     node.want_peer("fd5e:244:2::/64", "fd5e:18::12");
-    pod.sh(&format!(
-        "ip addr add {} dev eth0; ip addr add {} dev eth0 nodad",
-        remote[0], remote[1]
-    ));
-    eventually("the address is usable", || {
-        pod.succeeds(&format!("ip route get {} | grep -q ^local", remote[1]))
-    });
+    for address in remote {
+        pod.add_address(address, "eth0", "");
+    }
     // A strict Node, and what kube-proxy does to packets that it wants masqueraded.
     node.sh("echo 1 > /proc/sys/net/ipv4/conf/eth0/rp_filter
          for p in iptables-nft ip6tables-nft; do

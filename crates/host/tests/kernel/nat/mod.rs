@@ -156,13 +156,7 @@ fn add_address(netns: &Netns, address: IpAddr) {
 
 /// Deprecated, so that it is no socket's source unasked.
 fn add_address_to(netns: &Netns, link: &str, address: IpAddr) {
-    let flags = if address.is_ipv6() { "nodad" } else { "" };
-    netns.sh(&format!(
-        "ip addr add {address} dev {link} preferred_lft 0 {flags}"
-    ));
-    eventually("the address is usable", || {
-        netns.succeeds(&format!("ip route get {address} | grep -q ^local"))
-    });
+    netns.add_address(address, link, "preferred_lft 0");
 }
 
 fn bind(netns: &Netns, address: SocketAddr) -> UdpSocket {
