@@ -118,17 +118,16 @@ impl Ebpf {
         self.import_connections(&mut copied)?;
         self.retiring.catch_up()?;
         self.import_connections(&mut copied)?;
+        let links = self.node.write_settings(network)?;
         self.node
             .set_moving_connections(Connections::is_moving(&self.retiring)?)?;
-        self.switch_programs(network, &mut copied)?;
-        self.node.set_moving_connections(false)?;
-        self.retiring.unpin()
-    }
-
-    fn switch_programs(&mut self, network: &NodeNetwork, copied: &mut Copied) -> Result<(), Error> {
-        self.node.write(network, &self.programs)?;
+        // A link that refuses its program must not leave the others on two tables.
+        let attached = self.node.attach(network, &links, &self.programs);
         self.pods.attach_all(&self.programs)?;
-        self.import_connections(copied)
+        self.import_connections(&mut copied)?;
+        self.node.set_moving_connections(false)?;
+        attached?;
+        self.retiring.unpin()
     }
 
     fn import_connections(&mut self, copied: &mut Copied) -> Result<(), Error> {

@@ -16,7 +16,7 @@ pub struct Node {
     fast_path: FastPath,
 }
 
-struct Links {
+pub struct Links {
     gateway: Link,
     gateway_port: Link,
     tunnel: Option<Link>,
@@ -49,15 +49,26 @@ impl Node {
         })
     }
 
-    pub fn write(&self, network: &NodeNetwork, programs: &Programs) -> Result<(), Error> {
+    pub fn write_settings(&self, network: &NodeNetwork) -> Result<Links, Error> {
         let links = Links::find(network)?;
         self.settings
             .set(&0, &settings(network, &links, &self.installed()?))?;
         self.egress.set(&0, &egress_settings(network))?;
-        links
-            .roles()
-            .try_for_each(|(role, link)| programs.attach(role, link))?;
-        self.fast_path.write(network, programs)
+        Ok(links)
+    }
+
+    /// Tries every link, and returns the first error.
+    pub fn attach(
+        &self,
+        network: &NodeNetwork,
+        links: &Links,
+        programs: &Programs,
+    ) -> Result<(), Error> {
+        let mut attached = Ok(());
+        for (role, link) in links.roles() {
+            attached = attached.and(programs.attach(role, link));
+        }
+        attached.and(self.fast_path.write(network, programs))
     }
 
     pub fn resync(&self, state: &DesiredState, programs: &Programs) -> Result<Vec<RowKey>, Error> {
