@@ -12,7 +12,7 @@ const INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Watch {
     resync_all: Arc<dyn Fn() + Send + Sync>,
-    surplus: i64,
+    surplus: Surplus,
     /// Dropping it ends the thread.
     _running: Sender<()>,
 }
@@ -33,7 +33,7 @@ impl Watch {
         });
         Self {
             resync_all,
-            surplus: 0,
+            surplus: Surplus::default(),
             _running: running,
         }
     }
@@ -42,11 +42,45 @@ impl Watch {
         (self.resync_all)();
     }
 
-    /// Reports once that the switch has more or fewer flows than were written.
-    pub fn note_surplus(&mut self, surplus: i64) {
-        if surplus != 0 && surplus != self.surplus {
+    /// Reports that the switch has more or fewer flows than were written.
+    pub fn note_surplus(&mut self, flows: i64) {
+        if self.surplus.is_due(flows) {
             self.report();
         }
-        self.surplus = surplus;
+    }
+}
+
+#[derive(Default)]
+struct Surplus {
+    flows: i64,
+    /// In a row.
+    sightings: u64,
+}
+
+impl Surplus {
+    /// The same number again is the same damage done anew, or one that no resync mends. So it is
+    /// reported again, ever more rarely.
+    fn is_due(&mut self, flows: i64) -> bool {
+        if flows != self.flows {
+            *self = Self {
+                flows,
+                sightings: 0,
+            };
+        }
+        self.sightings += 1;
+        flows != 0 && self.sightings.is_power_of_two()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_surplus_that_stays_is_reported_ever_more_rarely_and_a_new_one_at_once() {
+        let mut surplus = Surplus::default();
+        let counts = [0, 0, -3, -3, -3, -3, -3, 1, 0, 1];
+        let due = (0..counts.len()).filter(|at| surplus.is_due(counts[*at]));
+        assert_eq!(Vec::from_iter(due), [2, 3, 5, 7, 9]);
     }
 }
