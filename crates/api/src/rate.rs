@@ -72,7 +72,10 @@ pub fn refusal() -> Response<&'static str> {
     let mut answer = Response::new("too many requests from this address\n");
     *answer.status_mut() = StatusCode::TOO_MANY_REQUESTS;
     let headers = answer.headers_mut();
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
+    headers.insert(
+        CONTENT_TYPE,
+        HeaderValue::from_static("text/plain; charset=utf-8"),
+    );
     headers.insert(RETRY_AFTER, 1.into());
     answer
 }

@@ -14,6 +14,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::ServerConfig;
 use seine_api::listener;
+use seine_api::shares::Shares;
 use seine_kubernetes::Retry;
 use seine_model::WriteError;
 use tokio::net::{TcpListener, TcpStream};
@@ -22,7 +23,7 @@ use tokio_rustls::TlsAcceptor;
 
 pub use self::rates::Rates;
 pub use self::routes::Routes;
-use self::strangers::{Strangers, Trust};
+use self::strangers::Trust;
 use crate::Error;
 use crate::certificates::cryptography;
 
@@ -61,13 +62,13 @@ impl Server {
     }
 
     pub async fn run(self) -> Infallible {
-        let strangers = Strangers::new(MAX_STRANGERS);
+        let places = Shares::new(MAX_STRANGERS);
         let mut retry = Retry::default();
         loop {
             match self.listener.accept().await {
                 Ok((stream, peer)) => {
                     let (tls, routes) = (self.tls.clone(), self.routes.clone());
-                    strangers.spawn(peer.ip(), |trust| async move {
+                    strangers::spawn(&places, peer.ip(), |trust| async move {
                         // A client that is slow or speaks nonsense is not the controller's failure.
                         if let Err(error) = serve(stream, tls, routes, trust).await {
                             tracing::debug!(%peer, %error, "a connection failed");

@@ -17,22 +17,15 @@ impl Trust {
     }
 }
 
-pub struct Strangers(Shares);
-
-impl Strangers {
-    pub fn new(limit: usize) -> Self {
-        Self(Shares::new(limit))
-    }
-
-    pub fn spawn<F>(&self, from: IpAddr, connection: impl FnOnce(Trust) -> F)
-    where
-        F: Future<Output = ()> + Send + 'static,
-    {
-        tokio::spawn(self.0.run(from, |place| {
-            place.grow(1);
-            connection(Trust(Arc::new(Mutex::new(Some(place)))))
-        }));
-    }
+/// The connection holds one of `places` until it is trusted.
+pub fn spawn<F>(places: &Shares, from: IpAddr, connection: impl FnOnce(Trust) -> F)
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    tokio::spawn(places.run(from, |place| {
+        place.grow(1);
+        connection(Trust(Arc::new(Mutex::new(Some(place)))))
+    }));
 }
 
 #[cfg(test)]
@@ -43,10 +36,10 @@ mod tests {
 
     #[tokio::test]
     async fn the_oldest_stranger_gives_way_and_an_agent_never_does() {
-        let strangers = Strangers::new(2);
+        let places = Shares::new(2);
         let [agent, mut oldest, newer, newest] = [true, false, false, false].map(|agent| {
             let (client, server) = oneshot::channel::<()>();
-            strangers.spawn([198, 18, 0, 11].into(), |trust| {
+            spawn(&places, [198, 18, 0, 11].into(), |trust| {
                 if agent {
                     trust.grant();
                 }
