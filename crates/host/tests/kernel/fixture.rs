@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::File;
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
@@ -128,8 +129,22 @@ impl Netns {
         self.sh(&format!("cat /proc/sys/net/{name}"))
     }
 
+    /// A socket that was closed lives on in a child that another test has just forked, until its `exec`.
+    #[track_caller]
+    pub fn once_free<T: Send>(&self, bind: impl Fn() -> io::Result<T> + Sync) -> T {
+        let mut bound = None;
+        eventually("the port is free", || {
+            bound = match self.run(&bind) {
+                Err(error) if error.kind() == ErrorKind::AddrInUse => None,
+                result => Some(result.unwrap()),
+            };
+            bound.is_some()
+        });
+        bound.unwrap()
+    }
+
     pub fn udp(&self, address: &str, port: u16) -> UdpSocket {
-        let socket = self.run(|| UdpSocket::bind((ip(address), port)).unwrap());
+        let socket = self.once_free(|| UdpSocket::bind((ip(address), port)));
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket
     }
@@ -155,7 +170,7 @@ pub fn exchange_at(client: &UdpSocket, dialled: SocketAddr, server: &UdpSocket) 
 pub fn assert_silent(socket: &UdpSocket) {
     socket.set_nonblocking(true).unwrap();
     let heard = socket.recv_from(&mut [0; 8]).map_err(|error| error.kind());
-    assert_eq!(heard, Err(std::io::ErrorKind::WouldBlock));
+    assert_eq!(heard, Err(ErrorKind::WouldBlock));
     socket.set_nonblocking(false).unwrap();
 }
 

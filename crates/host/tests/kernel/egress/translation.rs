@@ -1,14 +1,12 @@
 //! Which source a marked packet leaves with, and what happens to the tunnel's packets.
 
-use std::net::UdpSocket;
-
 use seine_model::wiring::EGRESS_REPLY_MARK;
 use seine_model::{EgressIp, EgressMode, Tenure};
 
 use super::{
     EGRESS, FAMILIES, Flow, SECOND, assert_silent, assert_sources, held, holder_and_pod, leased,
 };
-use crate::fixture::{NODE, Node, OUTSIDE, PATIENCE, POD, eventually, exchange, ip};
+use crate::fixture::{NODE, Node, OUTSIDE, POD, exchange, ip};
 use crate::marks::count_marked;
 
 #[test]
@@ -184,15 +182,7 @@ fn tunnel_packets_for_a_held_address_arrive_untracked_from_outside_and_from_the_
     // Frees the port for a socket that can say what arrives.
     node.sh("ip link set seine-tun0 down");
     for family in FAMILIES {
-        let mut tunnel = None;
-        eventually("the port is free", || {
-            tunnel = node
-                .netns
-                .run(|| UdpSocket::bind((ip(EGRESS[family]), 4789)).ok());
-            tunnel.is_some()
-        });
-        let tunnel = tunnel.unwrap();
-        tunnel.set_read_timeout(Some(PATIENCE)).unwrap();
+        let tunnel = node.netns.udp(EGRESS[family], 4789);
         for (host, source) in [
             (&node.outside, OUTSIDE),
             (&node.netns, NODE),

@@ -164,7 +164,7 @@ fn bind(netns: &Netns, address: SocketAddr) -> UdpSocket {
 }
 
 fn listen(netns: &Netns, address: SocketAddr) -> TcpListener {
-    netns.run(|| TcpListener::bind(address).unwrap())
+    netns.once_free(|| TcpListener::bind(address))
 }
 
 /// Returns the client's end and the server's.
