@@ -70,8 +70,9 @@ impl Connections {
             for (slot, connection) in old.entries_where(is_live)? {
                 let state = state_of(&connection);
                 let current = (connection.version, state);
-                if copied.0.insert((table, slot), current) != Some(current) {
+                if copied.0.get(&(table, slot)) != Some(&current) {
                     let taken = programs.import(connection)?;
+                    copied.0.insert((table, slot), current);
                     lost += u32::from(!taken && state == ConnectionState::Established);
                 }
             }

@@ -85,6 +85,8 @@ pub struct Ebpf {
     connections: Connections,
     /// Maps of another capacity or layout, which an earlier agent's programs use until ours replace them.
     retiring: Retiring,
+    /// Kept from one attempt at that to the next, which would else bring back connections that have ended.
+    copied: Copied,
 }
 
 impl Ebpf {
@@ -106,6 +108,7 @@ impl Ebpf {
             connections: Connections::open(maps)?,
             programs,
             retiring,
+            copied: Copied::default(),
         })
     }
 
@@ -114,25 +117,25 @@ impl Ebpf {
     fn write_node(&mut self, network: &NodeNetwork) -> Result<(), Error> {
         // A connection that is opened between the last copy and the switch has to wait for the copy
         // after it. So the long first copy is followed by a short one, of what changed meanwhile.
-        let mut copied = Copied::default();
-        self.import_connections(&mut copied)?;
+        self.import_connections()?;
         self.retiring.catch_up()?;
-        self.import_connections(&mut copied)?;
+        self.import_connections()?;
         let links = self.node.write_settings(network)?;
         self.node
             .set_moving_connections(Connections::is_moving(&self.retiring)?)?;
         // A link that refuses its program must not leave the others on two tables.
         let attached = self.node.attach(network, &links, &self.programs);
         self.pods.attach_all(&self.programs)?;
-        self.import_connections(&mut copied)?;
-        self.node.set_moving_connections(false)?;
+        self.import_connections()?;
         attached?;
+        self.node.set_moving_connections(false)?;
+        self.copied = Copied::default();
         self.retiring.unpin()
     }
 
-    fn import_connections(&mut self, copied: &mut Copied) -> Result<(), Error> {
+    fn import_connections(&mut self) -> Result<(), Error> {
         self.connections
-            .import(&mut self.programs, &self.retiring, copied)
+            .import(&mut self.programs, &self.retiring, &mut self.copied)
     }
 
     fn write(&mut self, state: &DesiredState, row: &RowKey) -> Result<(), Error> {

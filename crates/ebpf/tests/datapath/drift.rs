@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::process::Command;
 
+use seine_datapath::Connection;
 use seine_datapath::suite::bed::{Bed, Node, Plan, cases, limits};
 use seine_model::wiring::{GATEWAY_PORT, TUNNEL};
 use seine_model::{Family, Kind, Outcome, RowKey};
@@ -52,6 +53,7 @@ fn a_gateway_that_takes_no_program_keeps_no_other_link_on_the_old_table() {
     let server = pods[1].serve(Family::V4);
     let dialled = bed.expose(&[server.address]);
     let (before, count) = (client.connect(dialled, &server), pins(node).len());
+    let ending = client.connect(dialled, &server);
     occupy(node, GATEWAY_PORT);
 
     node.open(EBPF, limits(512), &node.stop()).unwrap();
@@ -63,11 +65,14 @@ fn a_gateway_that_takes_no_program_keeps_no_other_link_on_the_old_table() {
     before.talk();
     let during = client.connect(dialled, &server);
     during.talk();
+    ending.abort();
 
     tc(node, &format!("filter delete dev {GATEWAY_PORT} ingress"));
     node.sync(&Kind::ALL);
     before.talk();
     during.talk();
+    let lasting = |it: &Connection| it.expires_in > Plan::default().limits.tcp_idle / 2;
+    assert_eq!(node.connections().into_iter().filter(lasting).count(), 2);
     node.reach(server.address, &server);
     assert_eq!(pins(node).len(), count);
 }

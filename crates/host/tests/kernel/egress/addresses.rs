@@ -309,6 +309,7 @@ fn every_mark_can_be_held_at_once_with_no_more_rules() {
     let before = rules(&node);
     for mark in 3..=1023 {
         let address = [198, 19, (mark >> 8) as u8, mark as u8].into();
+        // No lease: a stall during one of so many writes would leave it too long, and so due again.
         node.state.egress_ips.insert(address, pooled(mark, None));
     }
     assert_eq!(node.converge().len(), 1021);
