@@ -3,8 +3,8 @@
 use std::fmt::Display;
 use std::process::Command;
 
-use seine_datapath::Connection;
-use seine_datapath::suite::bed::{Bed, Node, Plan, cases, limits};
+use seine_datapath::ConnectionState;
+use seine_datapath::suite::bed::{Bed, Node, Plan, cases, eventually, limits};
 use seine_model::wiring::{GATEWAY_PORT, TUNNEL};
 use seine_model::{Family, Kind, Outcome, RowKey};
 
@@ -68,11 +68,18 @@ fn a_gateway_that_takes_no_program_keeps_no_other_link_on_the_old_table() {
     ending.abort();
 
     tc(node, &format!("filter delete dev {GATEWAY_PORT} ingress"));
-    node.sync(&Kind::ALL);
+    eventually("the row is tried again", || {
+        node.sync(&Kind::ALL).contains(&RowKey::Node)
+    });
     before.talk();
     during.talk();
-    let lasting = |it: &Connection| it.expires_in > Plan::default().limits.tcp_idle / 2;
-    assert_eq!(node.connections().into_iter().filter(lasting).count(), 2);
+    // The old table still has it as open, for an hour.
+    let mut ended = node.connections();
+    ended.retain(|it| it.state == ConnectionState::Closed);
+    assert!(
+        matches!(&ended[..], [it] if it.expires_in.as_secs() < 60),
+        "{ended:?}"
+    );
     node.reach(server.address, &server);
     assert_eq!(pins(node).len(), count);
 }
