@@ -6,6 +6,7 @@
 #include "icmp_error.h"
 #include "neighbour.h"
 #include "refuse.h"
+#include "succession.h"
 #include "upkeep.h"
 
 static __always_inline int track(struct __sk_buff *skb, struct packet *p, struct hop *hop, __u32 link)
@@ -18,8 +19,14 @@ static __always_inline int track(struct __sk_buff *skb, struct packet *p, struct
 		return DROP_INTERNAL;
 	/* Read before any other map, so that a change made after it is noticed by the next packet. */
 	d.epoch = READ_ONCE(settings->epoch);
-	if (p->kind == PACKET_ICMP_ERROR)
-		return relate_icmp_error(skb, p, hop, &d);
+	if (p->kind == PACKET_ICMP_ERROR) {
+		result = relate_icmp_error(skb, p, hop, &d);
+		if (result == DROP_NO_CONNECTION && is_taking_over())
+			defer(skb, link);
+		return result;
+	}
+	if (is_taking_over() && is_left_behind(p, other_link(p, link)))
+		defer(skb, link);
 	result = continue_connection(p, hop, &d);
 	if (result == UNTRACKED && link == LINK_GATEWAY && p->egress_reply)
 		return relay_reply(p, hop);
@@ -121,6 +128,7 @@ int from_pod(struct __sk_buff *skb)
 {
 	struct hop hop = {};
 
+	defer_while_waiting(skb, ROLE_POD);
 	if (skb->protocol == bpf_htons(ETH_P_ARP))
 		return answer_arp(skb);
 	/* An index is positive. Told so, the compiler leaves out what is for the other links. */
@@ -132,6 +140,7 @@ int from_gateway(struct __sk_buff *skb)
 {
 	struct hop hop = {};
 
+	defer_while_waiting(skb, ROLE_GATEWAY);
 	return forward(skb, LINK_GATEWAY, &hop);
 }
 
@@ -139,8 +148,10 @@ SEC("tc")
 int from_tunnel(struct __sk_buff *skb)
 {
 	struct hop hop = {};
-	int result = tunnel_sender(skb, &hop.node);
+	int result;
 
+	defer_while_waiting(skb, ROLE_TUNNEL);
+	result = tunnel_sender(skb, &hop.node);
 	if (result > 0)
 		return drop_unread(skb, result);
 	return forward(skb, result == CAPTURED ? LINK_EGRESS : LINK_TUNNEL, &hop);
@@ -152,6 +163,7 @@ int from_transport(struct __sk_buff *skb)
 {
 	if (!may_be_envelope(skb))
 		return TC_ACT_UNSPEC;
+	defer_while_waiting(skb, ROLE_TRANSPORT);
 
 	struct packet p = { .flow.link = LINK_TUNNEL };
 	struct hop hop = {};

@@ -37,6 +37,8 @@ pub enum Error {
         link: String,
         source: libbpf_rs::Error,
     },
+    #[error("cannot find the eBPF programs that are being replaced")]
+    Former(#[source] libbpf_rs::Error),
     #[error("cannot read the events of the eBPF programs")]
     Events(#[source] libbpf_rs::Error),
     #[error("cannot run upkeep on the connection table")]

@@ -24,6 +24,7 @@ mod policy;
 mod programs;
 mod removal;
 mod services;
+mod succession;
 
 #[allow(
     clippy::all,
@@ -115,18 +116,22 @@ impl Ebpf {
     /// Also replaces an earlier agent's programs, on all links together, because programs that use
     /// different connection tables cannot carry one connection between them.
     fn write_node(&mut self, network: &NodeNetwork) -> Result<(), Error> {
-        // A connection that is opened between the last copy and the switch has to wait for the copy
-        // after it. So the long first copy is followed by a short one, of what changed meanwhile.
+        // The long first copy is followed by a short one, so that little is out of date at the switch.
         self.import_connections()?;
         self.retiring.catch_up()?;
         self.import_connections()?;
         let links = self.node.write_settings(network)?;
-        self.node
-            .set_moving_connections(Connections::is_moving(&self.retiring)?)?;
+        let is_moving = Connections::is_moving(&self.retiring)?;
+        self.node.set_moving_connections(is_moving)?;
+        if is_moving {
+            self.programs.wait()?;
+        }
         // A link that refuses its program must not leave the others on two tables.
         let attached = self.node.attach(network, &links, &self.programs);
-        self.pods.attach_all(&self.programs)?;
-        self.import_connections()?;
+        let attached = attached.and(self.pods.attach_all(&self.programs));
+        self.programs.take_over(|programs| {
+            (self.connections).import(programs, &self.retiring, &mut self.copied)
+        })?;
         attached?;
         self.node.set_moving_connections(false)?;
         self.copied = Copied::default();

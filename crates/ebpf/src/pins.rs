@@ -13,9 +13,9 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, OpenObject};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
-use crate::Error;
 use crate::layout::{Conversion, Layout};
 use crate::map::{self, Plain, for_each_entry};
+use crate::{Error, succession};
 
 /// Raised only for a change that [`Conversion`] cannot make.
 pub const FORMAT: u32 = 1;
@@ -85,7 +85,7 @@ impl Pins {
         for map in object.maps() {
             let name = map.name().to_string_lossy().into_owned();
             // The sections of global variables, such as `switch.bss`, belong to these programs alone.
-            if !name.contains('.') {
+            if !name.contains('.') && !succession::MAPS.contains(&&*name) {
                 self.places.push(Place {
                     layout: Layout::of_open(object, &map),
                     usual: self.folder.join(format!("{name}_{}", map.max_entries())),

@@ -1,5 +1,6 @@
 //! Loads the programs, attaches them to links, and runs those that tend the connection table.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -13,6 +14,7 @@ use seine_model::wiring::{self, FILTER_HANDLE, FILTER_PRIORITY};
 use crate::map::Map;
 use crate::pins::Pins;
 use crate::skeleton::{OpenSwitchSkel, SwitchMaps, SwitchSkel, SwitchSkelBuilder, types};
+use crate::succession::Succession;
 use crate::{Error, Options};
 
 /// Other programs may share the transport link. Most take the first priorities, and so come first.
@@ -119,6 +121,8 @@ pub fn hook(program: BorrowedFd<'_>, role: Role, index: u32) -> TcHook {
 pub struct Programs {
     skeleton: SwitchSkel<'static>,
     drops: Map<u32, u64>,
+    succession: Succession,
+    has_attached: Cell<bool>,
 }
 
 impl Programs {
@@ -129,6 +133,8 @@ impl Programs {
         let skeleton = open.load().map_err(Error::Load)?;
         Ok(Self {
             drops: Map::of(&skeleton.maps.drops)?,
+            succession: Succession::open(&skeleton.maps)?,
+            has_attached: Cell::new(false),
             skeleton,
         })
     }
@@ -138,6 +144,13 @@ impl Programs {
     }
 
     pub fn attach(&self, role: Role, link: &Link) -> Result<(), Error> {
+        if self.is_waiting()
+            && let Ok(former) = self.hook(role, link.index).query()
+            && !self.is_attached(role, link)
+        {
+            do_without(self.succession.keep(role, former));
+        }
+        self.has_attached.set(true);
         let attached = self
             .hook(role, link.index)
             .create()
@@ -146,6 +159,40 @@ impl Programs {
             link: link.name.clone(),
             source,
         })
+    }
+
+    /// Has each program that is attached from now on leave all packets to the one that it replaces.
+    /// Does nothing once any is attached, as the former ones are then out of date.
+    pub fn wait(&mut self) -> Result<(), Error> {
+        if !self.has_attached.get() {
+            self.globals()?.succession = types::succession::SUCCESSION_WAITING;
+        }
+        Ok(())
+    }
+
+    /// Ends `wait` on all links at once. `copy` is to copy the connections of the former programs,
+    /// which they carry until it has.
+    pub fn take_over(
+        &mut self,
+        mut copy: impl FnMut(&mut Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        if !self.is_waiting() {
+            return copy(self);
+        }
+        do_without(self.succession.show_flows());
+        self.globals()?.succession = types::succession::SUCCESSION_TAKING_OVER;
+        // Again, for the packets that were left to the former programs just before.
+        do_without(self.succession.show_flows());
+        let copied = copy(self);
+        self.globals()?.succession = types::succession::SUCCESSION_NONE;
+        copied.and(self.succession.release())?;
+        // What became of connections while they were being copied.
+        copy(self)
+    }
+
+    fn is_waiting(&self) -> bool {
+        let globals = self.skeleton.maps.bss_data.as_deref();
+        globals.is_some_and(|it| it.succession == types::succession::SUCCESSION_WAITING)
     }
 
     /// Whether the link runs this process's program, and not an earlier agent's or none.
@@ -180,24 +227,24 @@ impl Programs {
 
     /// Returns how many of these slots still hold a connection.
     pub fn sweep(&mut self, first: u32, count: u32) -> Result<u32, Error> {
-        self.jobs()?.sweep_job = types::sweep_job {
+        self.globals()?.sweep_job = types::sweep_job {
             first,
             count,
             ..Default::default()
         };
         run(&self.skeleton.progs.sweep)?;
-        Ok(self.jobs()?.sweep_job.live)
+        Ok(self.globals()?.sweep_job.live)
     }
 
     /// Returns whether the table took the connection.
     pub fn import(&mut self, connection: types::connection) -> Result<bool, Error> {
-        self.jobs()?.import_job = connection;
+        self.globals()?.import_job = connection;
         Ok(run(&self.skeleton.progs.import)? == 0)
     }
 
-    fn jobs(&mut self) -> Result<&mut types::bss, Error> {
-        let jobs = self.skeleton.maps.bss_data.as_deref_mut();
-        jobs.ok_or_else(|| Error::Layout {
+    fn globals(&mut self) -> Result<&mut types::bss, Error> {
+        let globals = self.skeleton.maps.bss_data.as_deref_mut();
+        globals.ok_or_else(|| Error::Layout {
             name: ".bss".to_owned(),
         })
     }
@@ -207,6 +254,14 @@ impl Programs {
             Ok((reason, self.drops.get_per_cpu(&index.0)?.iter().sum()))
         };
         DROP_REASONS.into_iter().map(total).collect()
+    }
+}
+
+/// The programs are replaced all the same.
+fn do_without(step: Result<(), Error>) {
+    if let Err(error) = step {
+        let error = seine_model::WriteError::from(error);
+        tracing::warn!(%error, "a connection that is opened just now may lose a packet");
     }
 }
 

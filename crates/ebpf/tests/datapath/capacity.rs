@@ -122,21 +122,28 @@ fn new_capacities_keep_connections_and_services_and_leave_no_old_pin() {
 }
 
 #[test]
-fn a_connection_opened_while_the_table_is_resized_is_not_reset() {
+fn a_connection_opened_while_the_table_is_resized_loses_no_packet() {
     let bed = Bed::new(EBPF);
     let (client, pods) = bed.pods();
-    let server = pods[1].serve(Family::V4);
-    let dialled = bed.expose(&[server.address]);
+    let services = cases(&pods).map(|(family, pod)| {
+        let server = pod.serve(family);
+        (bed.expose(&[server.address]), server)
+    });
+    let services = Vec::from_iter(services);
     let round = || {
-        let stream = client.connect(dialled, &server);
-        stream.talk();
-        stream.close();
+        for (dialled, server) in &services {
+            let stream = client.connect(*dialled, server);
+            stream.talk();
+            stream.close();
+            server.echo(&client.udp(*dialled), b"query");
+        }
     };
     repeat_during(round, || {
-        for capacity in [60_000, 70_000, 80_000] {
-            bed.nodes[0].restart(EBPF, limits(capacity));
+        for (node, capacity) in bed.nodes.iter().cycle().zip(60_000..60_004) {
+            node.restart(EBPF, limits(capacity));
         }
     });
+    bed.assert_no_drops();
 }
 
 #[test]
