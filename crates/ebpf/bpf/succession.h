@@ -15,6 +15,10 @@ enum succession {
 	SUCCESSION_NONE,
 	SUCCESSION_WAITING,
 	SUCCESSION_TAKING_OVER,
+	/* Only replies are passed on. A request on an expired flow opens a connection in the former
+	 * table, and there would be no end of those to copy.
+	 */
+	SUCCESSION_ENDING,
 };
 
 enum role {
@@ -56,6 +60,7 @@ struct {
 __verified_alone int is_left_behind(const struct packet *p, __u32 other_link)
 {
 	void *former = array_at(&former_flows, 0);
+	const __u32 *side;
 	struct flow flow;
 	struct match m;
 
@@ -65,8 +70,9 @@ __verified_alone int is_left_behind(const struct packet *p, __u32 other_link)
 	for (int attempt = 0; attempt < 2 && flow.link != LINK_NONE; attempt++) {
 		if (find_connection(&flow, now_seconds(), &m) && !m.connection->closed)
 			return false;
-		if (bpf_map_lookup_elem(former, &flow))
-			return true;
+		side = bpf_map_lookup_elem(former, &flow);
+		if (side)
+			return (*side & 1) == SERVER || READ_ONCE(succession) == SUCCESSION_TAKING_OVER;
 		flow.link = other_link;
 	}
 	return false;
@@ -90,5 +96,5 @@ static __always_inline void defer(struct __sk_buff *skb, __u32 link)
 
 static __always_inline bool is_taking_over(void)
 {
-	return READ_ONCE(succession) == SUCCESSION_TAKING_OVER;
+	return READ_ONCE(succession) >= SUCCESSION_TAKING_OVER;
 }

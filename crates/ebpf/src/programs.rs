@@ -180,14 +180,18 @@ impl Programs {
             return copy(self);
         }
         do_without(self.succession.show_flows());
-        self.globals()?.succession = types::succession::SUCCESSION_TAKING_OVER;
-        // Again, for the packets that were left to the former programs just before.
-        do_without(self.succession.show_flows());
-        let copied = copy(self);
+        let phases = [
+            types::succession::SUCCESSION_TAKING_OVER,
+            types::succession::SUCCESSION_ENDING,
+        ];
+        let copied = phases.into_iter().try_for_each(|phase| {
+            self.globals()?.succession = phase;
+            // Again, to wait for the packets that were left to the former programs just before.
+            do_without(self.succession.show_flows());
+            copy(self)
+        });
         self.globals()?.succession = types::succession::SUCCESSION_NONE;
-        copied.and(self.succession.release())?;
-        // What became of connections while they were being copied.
-        copy(self)
+        copied.and(self.succession.release())
     }
 
     fn is_waiting(&self) -> bool {

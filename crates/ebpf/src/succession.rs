@@ -1,9 +1,9 @@
 //! The agent's part in `bpf/succession.h`: telling the new programs which ones they replace.
 
+use std::collections::BTreeSet;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-use libbpf_rs::query::{ProgInfoIter, ProgInfoQueryOptions};
-use libbpf_rs::{MapCore, MapHandle, Program};
+use libbpf_rs::{MapCore, MapHandle, Program, libbpf_sys};
 
 use crate::Error;
 use crate::layout::Layout;
@@ -13,6 +13,9 @@ use crate::skeleton::{SwitchMaps, types};
 
 /// The maps that belong to one agent's programs, and are not pinned.
 pub const MAPS: [&str; 2] = ["former_programs", "former_flows"];
+
+/// The kernel's limit.
+const MAPS_PER_PROGRAM: usize = 64;
 
 /// Both maps take a descriptor, and give back an id.
 pub struct Succession {
@@ -50,31 +53,49 @@ impl Succession {
         }
     }
 
-    /// Lets go of the former programs and their table. It waits for packets as `show_flows` does.
+    /// Lets go of the former programs and their table.
     pub fn release(&self) -> Result<(), Error> {
         (0..types::role::ROLE_COUNT.0).try_for_each(|slot| self.programs.remove(&slot))?;
         self.flows.remove(&0)
     }
 
-    /// `None` if its keys are not laid out as ours.
+    /// Of the newest former program that has another. `None` if its keys are not laid out as ours.
     fn former_flows(&self) -> Result<Option<MapHandle>, Error> {
-        let mut programs = Vec::new();
+        let mut programs = BTreeSet::new();
         for slot in 0..types::role::ROLE_COUNT.0 {
             programs.extend(self.programs.get(&slot)?);
         }
         let own = Layout::of_pinned(&self.own_flows)?;
         let own_id = self.own_flows.info().map_err(Error::Former)?.info.id;
-        let all =
-            ProgInfoIter::with_query_opts(ProgInfoQueryOptions::default().include_map_ids(true));
-        let former = all.filter(|program| programs.contains(&program.id));
-        for id in former.flat_map(|program| program.map_ids) {
-            let map = MapHandle::from_map_id(id).map_err(Error::Former)?;
-            if id != own_id && map.name() == self.own_flows.name() {
-                return Ok(Layout::of_pinned(&map)?.matches(&own).then_some(map));
+        for program in programs.into_iter().rev() {
+            for id in maps_of(program).map_err(Error::Former)? {
+                let map = MapHandle::from_map_id(id).map_err(Error::Former)?;
+                if id != own_id && map.name() == self.own_flows.name() {
+                    return Ok(Layout::of_pinned(&map)?.matches(&own).then_some(map));
+                }
             }
         }
         Ok(None)
     }
+}
+
+/// libbpf-rs can only ask this of all programs in turn, and takes an error with any for the end.
+fn maps_of(program: u32) -> libbpf_rs::Result<Vec<u32>> {
+    let program = Program::fd_from_id(program)?;
+    let mut ids = vec![0_u32; MAPS_PER_PROGRAM];
+    let mut info = libbpf_sys::bpf_prog_info {
+        nr_map_ids: ids.len() as u32,
+        map_ids: ids.as_mut_ptr() as u64,
+        ..Default::default()
+    };
+    let mut size = size_of_val(&info) as u32;
+    // SAFETY: the kernel writes no more than `size` bytes to `info`, and `nr_map_ids` ids to `ids`.
+    match unsafe { libbpf_sys::bpf_prog_get_info_by_fd(program.as_raw_fd(), &mut info, &mut size) }
+    {
+        0 => ids.truncate(info.nr_map_ids as usize),
+        error => return Err(libbpf_rs::Error::from_raw_os_error(-error)),
+    }
+    Ok(ids)
 }
 
 fn slot(role: Role) -> u32 {
