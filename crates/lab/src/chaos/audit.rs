@@ -10,7 +10,7 @@ use super::census::items;
 use super::disk::{self, StateDisks};
 use super::kernel::{self, Snapshot};
 use super::record::{Count, Record};
-use super::{Check, Run};
+use super::{Check, Run, watches};
 use crate::component::Component;
 use crate::error::Context;
 use crate::plan::API_PORT;
@@ -18,8 +18,8 @@ use crate::usage::{MIB, Process};
 use crate::wait::PATIENCE;
 use crate::{Datapath, Error, Host, Lab, Node, Result, api, files, wait_for};
 
-/// A change says nothing while it is on its way to an agent.
-const STILLNESS: Duration = Duration::from_secs(2);
+/// A change says nothing while it is on its way to an agent, whose watch may pause for 3 s after a failure.
+const STILLNESS: Duration = Duration::from_secs(4);
 /// How long a kernel may go on differing.
 const GRACE: Duration = Duration::from_secs(20);
 /// What a program that has lived through the run may have beyond a fresh one.
@@ -168,6 +168,9 @@ fn wipe(lab: &Lab, node: Node) -> Result<()> {
 pub fn compare_with_fresh(run: &Run<'_>, disks: StateDisks<'_>) -> Result<()> {
     let (lab, record) = (run.lab, run.record);
     let _standstill = Standstill::begin(lab)?;
+    wait_for("every watch to catch up", PATIENCE, || {
+        watches::require_current(lab)
+    })?;
     let (aged, aged_uses) = (still(lab)?, uses(lab)?);
     record.note("comparing each Node with what a fresh agent builds");
     for controller in lab.controllers()? {

@@ -18,6 +18,7 @@ mod policy;
 mod probes;
 mod record;
 mod streams;
+mod watches;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
